@@ -1,0 +1,28 @@
+"""Tensors in, tensors out: the CUDA kernels, their gradients, and the PyTorch twin of each.
+
+Shapes: T tokens, H model width, I expert width, E experts, k experts per token, R = T * k routed rows.
+"""
+
+from hf_moe.kernels.backend import use_kernels
+from hf_moe.kernels.ffn import expert_ffn
+from hf_moe.kernels.grouped import gather, grouped_matmul, scatter
+from hf_moe.kernels.routing import check_index, drop_overflow, softmax_top_k, sort_by_expert
+from hf_moe.kernels.twins import ACTIVATIONS, activate
+from hf_moe.kernels.types import Activation, Plan, RouterTotals
+
+__all__ = [
+    "ACTIVATIONS",
+    "Activation",
+    "Plan",
+    "RouterTotals",
+    "activate",
+    "check_index",
+    "drop_overflow",
+    "expert_ffn",
+    "gather",
+    "grouped_matmul",
+    "scatter",
+    "softmax_top_k",
+    "sort_by_expert",
+    "use_kernels",
+]

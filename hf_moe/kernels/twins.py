@@ -1,0 +1,83 @@
+"""The PyTorch twin of each kernel: what runs where the kernels do not, and what they are tested against."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from hf_moe.kernels.types import Activation, Plan
+
+ACTIVATIONS = {
+    "silu": functional.silu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "gelu": functional.gelu,
+    "relu": functional.relu,
+}
+
+
+def activate(h: Tensor, activation: Activation, width: int) -> Tensor:
+    """Map pre-activations to `width` activations. Twice as many are a gate followed by what it scales."""
+    if callable(activation):
+        return activation(h)
+    if h.shape[-1] == width:
+        return ACTIVATIONS[activation](h)
+    gate, up = h.chunk(2, dim=-1)
+    return ACTIVATIONS[activation](gate) * up
+
+
+def softmax_top_k(logits: Tensor, top_k: int, normalize: bool, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    num_experts = logits.shape[1]
+    real = logits.new_ones((len(logits), 1), dtype=torch.bool) if mask is None else mask[:, None]
+    logits = logits.where(real, 0)  # whatever padding holds, NaN too, must not reach the sums
+    probabilities = logits.softmax(-1)
+    # Unlike topk, a stable sort breaks ties as the kernel does, towards the lower index.
+    index = logits.argsort(dim=-1, descending=True, stable=True)[:, :top_k]
+    weights = probabilities.gather(1, index)
+    if normalize:
+        # A lone renormalised weight is constant; p / p.detach() is 1 too, but lets the router learn.
+        weights = weights / (weights.detach() if top_k == 1 else weights.sum(-1, keepdim=True))
+    per_token = [
+        torch.zeros_like(logits).scatter(1, index, 1.0),
+        probabilities,
+        logits.logsumexp(-1, keepdim=True).square(),
+        torch.special.entr(probabilities.detach()).sum(-1, keepdim=True),
+        torch.ones_like(logits[:, :1]),
+    ]
+    return index.where(real, num_experts), weights * real, (torch.cat(per_token, dim=1) * real).sum(0)
+
+
+def sort_by_expert(index: Tensor, num_experts: int) -> Plan:
+    kept = (index >= 0) & (index < num_experts)
+    experts, order = index.where(kept, num_experts).flatten().sort(stable=True)
+    offsets = torch.searchsorted(experts, torch.arange(num_experts + 1, device=index.device, dtype=index.dtype))
+    return Plan(offsets.int(), order.int(), order.argsort().view(index.shape).where(kept, -1).int())
+
+
+def drop_overflow(index: Tensor, num_experts: int, capacity: int | Tensor, first_choices_first: bool) -> Tensor:
+    queue = index.T if first_choices_first else index
+    offsets, _, rows = sort_by_expert(queue, num_experts)
+    place = rows - offsets[queue.clamp(0, num_experts)]
+    queue = queue.where((rows >= 0) & (place < capacity), num_experts)
+    return queue.T.contiguous() if first_choices_first else queue
+
+
+def scatter(x: Tensor, plan: Plan) -> Tensor:
+    kept = plan.rows.flatten()[plan.order] >= 0
+    return x.index_select(0, plan.order // plan.rows.shape[1]).where(kept[:, None], 0)
+
+
+def gather(rows: Tensor, plan: Plan, weights: Tensor | None) -> Tensor:
+    kept = plan.rows >= 0
+    picked = rows.index_select(0, plan.rows.clamp(min=0).flatten()).unflatten(0, kept.shape).where(kept[..., None], 0)
+    if weights is not None:
+        picked = picked * weights.where(kept, 0)[..., None]
+    return picked.sum(1).to(rows.dtype)
+
+
+def grouped_matmul(rows: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None) -> Tensor:
+    counts = offsets.diff().tolist()  # the host waits here
+    *groups, skipped = rows.split([*counts, len(rows) - sum(counts)])
+    biases = [None] * len(weight) if bias is None else bias.unbind()
+    products = [functional.linear(*operands) for operands in zip(groups, weight.unbind(), biases, strict=True)]
+    return torch.cat([*products, products[0].new_zeros(len(skipped), weight.shape[1])])
