@@ -1,0 +1,46 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).parent.parent
+GPUS_NEEDED = {"gpu": 1, "multi_gpu": 2}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail the selected GPU tests where they cannot run")
+    parser.addoption("--data-dir", type=Path, default=ROOT.parent / "shared" / "data", help="a folder of real text")
+
+
+def pytest_configure():
+    # Child processes test this checkout, whatever their working directory and whatever is installed.
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    for mark, needed in GPUS_NEEDED.items():
+        if item.get_closest_marker(mark) and torch.cuda.device_count() < needed:
+            give_up = pytest.fail if item.config.getoption("--require-gpu") else pytest.skip
+            give_up(f"needs {needed} CUDA device(s)")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """Runs a test once on the CPU and once, marked `gpu`, on CUDA."""
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def data_dir(request):
+    """The folder with shakespeare.txt, wikitext2-{valid,test}.txt and gsm8k-{train,test}.jsonl."""
+    folder = request.config.getoption("--data-dir")
+    if not folder.is_dir():
+        pytest.skip(f"no real text in {folder}; name its folder with --data-dir")
+    return folder.resolve()
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
