@@ -1,0 +1,41 @@
+"""One rank's experts, as a function of rows and of weights that may have come from another rank."""
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.func import functional_call
+
+
+class LocalExperts:
+    """Wraps, for one call, a `ModuleList` of experts or a module whose own parameters are stacked by expert."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.stacked = not isinstance(module, nn.ModuleList)
+        self.weights: dict[str, Tensor] = {
+            name: weight.to_local() if isinstance(weight, DTensor) else weight
+            for name, weight in module.named_parameters(recurse=False)
+        }
+
+    def __len__(self) -> int:
+        return len(next(iter(self.weights.values()))) if self.stacked else len(self.module)  # type: ignore[arg-type]
+
+    def __call__(self, rows: Tensor, index: Tensor) -> Tensor:
+        """Give each of the `rows` to the local expert that `index` names."""
+        return self._run(self.weights, rows, index)
+
+    def state(self, position: int) -> dict[str, Tensor]:
+        """The tensors that make the local expert at `position` what it is."""
+        if self.stacked:
+            return {name: weight[position : position + 1] for name, weight in self.weights.items()}
+        expert, prefix = self.module.get_submodule(str(position)), str(position)
+        return dict([*expert.named_parameters(prefix), *expert.named_buffers(prefix)])
+
+    def run_copy(self, position: int, state: dict[str, Tensor], rows: Tensor) -> Tensor:
+        """Give all the `rows` to another rank's expert at `position`, whose `state` this is."""
+        return self._run(state, rows, rows.new_full((len(rows),), 0 if self.stacked else position, dtype=torch.int64))
+
+    def _run(self, state: dict[str, Tensor], rows: Tensor, index: Tensor) -> Tensor:
+        # The routing weights stay with the tokens' own rank, which applies them as it combines the results.
+        ones = rows.new_ones((len(rows), 1), dtype=torch.promote_types(rows.dtype, torch.float32))
+        return functional_call(self.module, state, (rows, index[:, None], ones))
