@@ -1,0 +1,123 @@
+"""`MoELayer`: route, dispatch, compute, combine."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from hf_moe.kernels import RouterTotals
+from hf_moe.layers.experts import Experts, ModuleExperts
+from hf_moe.layers.recompute import GradientRelay, recomputing
+from hf_moe.layers.routing import Router, Routing, adapt, check_num_experts
+from hf_moe.layers.steps import call_after_steps
+from hf_moe.parallel import Exchange, Schedule
+
+
+class MoELayer(nn.Module):
+    """A mixture of experts, for any PyTorch model.
+
+    Args:
+        router: A `Router`; or any module that maps tokens (T, H) to `(index, weights)`, both (T, k), with -1 for a
+            dropped assignment; or a gate in fairscale's form, which returns `(loss, combine, mask)`.
+        experts: Stacked `Experts`, a list of modules, or one module as the only expert. A module maps (rows, H) to
+            (rows, any width). Their parameters get the attribute `expert = True`.
+        group: Spread the experts over this process group. `experts` are then this rank's, and the router chooses
+            among all ranks', in rank order.
+        schedule: How the ranks of `group` exchange tokens.
+        shared_expert: A module that every token passes through, whose output is added.
+
+    Attributes:
+        routing: The last call's `Routing`, which `moe_losses` reads. Each call replaces it.
+    """
+
+    routing: Routing | None
+    _relay: GradientRelay
+    _has_graph: bool
+    _counted: bool
+    _step_counts: Tensor | None
+
+    def __init__(
+        self,
+        router: nn.Module,
+        experts: nn.Module | list[nn.Module],
+        group: ProcessGroup | None = None,
+        *,
+        schedule: Schedule | None = None,
+        shared_expert: nn.Module | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(experts, Experts):
+            experts = ModuleExperts(experts if isinstance(experts, list | tuple | nn.ModuleList) else [experts])
+        if not experts.num_experts:
+            raise ValueError("experts is empty. Give at least one module.")
+        if group is None and schedule is not None:
+            raise ValueError(f"{schedule} orders the exchange between ranks. Give a group too, or no schedule.")
+        self.router, self.experts, self.shared_expert = router, experts, shared_expert
+        self.exchange = None if group is None else Exchange(group, schedule)
+        self.__dict__.update(_fresh_state())
+
+    @property
+    def num_experts(self) -> int:
+        """E, over all ranks."""
+        if isinstance(self.router, Router):
+            return self.router.num_experts
+        return self.experts.num_experts * (1 if self.exchange is None else self.exchange.group.size())
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Map tokens (..., H) to (..., output width). Tokens that are zero in `mask` (...) reach no routed expert."""
+        tokens = x.reshape(-1, x.shape[-1])
+        if mask is not None:
+            if mask.shape != x.shape[:-1]:
+                raise ValueError(
+                    f"mask has shape {tuple(mask.shape)}; it needs one entry a token, {tuple(x.shape[:-1])}."
+                )
+            mask = mask.reshape(-1).bool()
+
+        router, experts, num_experts = self.router, self.experts, self.num_experts
+        if isinstance(router, Router):
+            routing = router(tokens, mask)
+        else:
+            routing = adapt(router(tokens), len(tokens), mask, num_experts)
+        if self.exchange is None:
+            check_num_experts(num_experts, experts.num_experts)
+            y = experts(tokens, routing.index, routing.weights)
+        else:
+            y = self.exchange(experts, tokens, routing.index, routing.weights, num_experts)
+        if self.shared_expert is not None:
+            y = y + self.shared_expert(tokens)
+
+        if recomputing():
+            y = self._relay.deliver(y, routing)
+        else:
+            self.routing, self._has_graph, self._counted = routing, torch.is_grad_enabled(), False
+        return y.reshape(*x.shape[:-1], y.shape[-1])
+
+    def routing_for_losses(self) -> Routing:
+        """The last call's routing, in a form that passes gradients on even under reentrant checkpointing."""
+        if self.routing is None:
+            raise RuntimeError("This MoELayer has not been called yet. Run the model first.")
+        if not self._has_graph and self.training and torch.is_grad_enabled():
+            self.routing, self._has_graph = self._relay.stand_in(self.routing), True
+        return self.routing
+
+    def step_counts(self) -> Tensor:
+        """(E,): the assignments in the last call, and in those that were asked about since the last optimiser step."""
+        counts = RouterTotals(self.routing_for_losses().totals.detach()).counts
+        if self._step_counts is None:
+            call_after_steps(self)
+            self._step_counts = counts
+        elif not self._counted:
+            self._step_counts = self._step_counts + counts
+        self._counted = True
+        return self._step_counts
+
+    def end_step(self) -> None:
+        self._step_counts = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | _fresh_state()  # tensors inside a graph cannot be copied
+
+
+def _fresh_state() -> dict[str, Any]:
+    return {"routing": None, "_relay": GradientRelay(), "_has_graph": False, "_counted": False, "_step_counts": None}

@@ -1,0 +1,167 @@
+"""The top-k router, and what the other routers take from it: float32 logits, capacity and the loss-free bias."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from hf_moe.config import check_choice, check_integer, check_number, check_top_k
+from hf_moe.kernels import RouterTotals, drop_overflow, softmax_top_k
+from hf_moe.layers.recompute import recomputing
+from hf_moe.layers.routing import Router, Routing
+from hf_moe.layers.steps import call_after_steps, sum_over_ranks
+
+
+class TopKRouter(Router):
+    """Sends each token to the `top_k` experts with the highest softmax probability.
+
+    Args:
+        normalize: Make a token's weights sum to one, before any drops. Otherwise they are the raw scores.
+        jitter: In training, scale each element of the router's input by U(1 - jitter, 1 + jitter).
+        bias: Add a trained bias to the logits.
+        capacity_factor: An expert takes floor(factor * k * T / E) assignments, and at least one. T leaves out padding.
+        eval_capacity_factor: The factor outside training, if it differs.
+        drop_order: A full expert keeps the earliest "tokens", or first "choices" before second ones.
+        bias_update_rate: If above zero, balance the load without a loss: `balance_bias` is added to the scores for
+            choosing only, and each optimiser step moves it this far towards an even load.
+    """
+
+    balance_bias: Tensor | None
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_experts: int,
+        top_k: int = 2,
+        *,
+        normalize: bool = True,
+        jitter: float = 0.0,
+        bias: bool = False,
+        capacity_factor: float | None = None,
+        eval_capacity_factor: float | None = None,
+        drop_order: str = "tokens",
+        bias_update_rate: float = 0.0,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        for name, size in (("hidden_size", hidden_size), ("num_experts", num_experts), ("top_k", top_k)):
+            check_integer(name, size, 1)
+        check_top_k(top_k, num_experts)
+        check_number("jitter", jitter, below=1)
+        check_number("bias_update_rate", bias_update_rate)
+        check_choice("drop_order", drop_order)
+        for name, factor in (("capacity_factor", capacity_factor), ("eval_capacity_factor", eval_capacity_factor)):
+            if factor is not None:
+                check_number(name, factor, positive=True)
+        self.hidden_size, self.num_experts, self.top_k = hidden_size, num_experts, top_k
+        self.normalize, self.jitter, self.drop_order = normalize, jitter, drop_order
+        self.capacity_factor, self.eval_capacity_factor = capacity_factor, eval_capacity_factor
+        self.bias_update_rate = bias_update_rate
+
+        self.weight = nn.Parameter(torch.empty(num_experts, hidden_size, device=device, dtype=dtype))
+        self.bias = nn.Parameter(self.weight.new_empty(num_experts)) if bias else None
+        balance_bias = self.weight.new_empty(num_experts, dtype=torch.float32) if bias_update_rate else None
+        self.register_buffer("balance_bias", balance_bias)
+        # Not a buffer: DistributedDataParallel would overwrite it with rank 0's between micro-batches.
+        self._step_load: Tensor | None = None
+        self._listen()
+        TopKRouter.reset_parameters(self)
+
+    def reset_parameters(self) -> None:
+        # Small, but not zero: a zero router sends every token to the same experts.
+        nn.init.normal_(self.weight, std=0.02)
+        for bias in (self.bias, self.balance_bias):
+            if bias is not None:
+                nn.init.zeros_(bias)
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Routing:
+        return self.enforce_capacity(self.choose(self.logits(x), mask), mask)
+
+    def logits(self, x: Tensor) -> Tensor:
+        """Map tokens (T, H) to logits (T, E)."""
+        if self.jitter and self.training:
+            x = x * torch.empty_like(x, dtype=torch.float32).uniform_(1 - self.jitter, 1 + self.jitter)
+        return precise_linear(x, self.weight, self.bias)
+
+    def scores(self, logits: Tensor) -> Tensor:
+        """Map logits to the raw weights."""
+        return logits.softmax(-1)
+
+    def choose(self, logits: Tensor, mask: Tensor | None) -> Routing:
+        if self.balance_bias is None:
+            return Routing(*softmax_top_k(logits, self.top_k, self.normalize, mask))
+        return self._choose_by_scores(self.scores(logits), logits, mask)
+
+    def _choose_by_scores(self, scores: Tensor, logits: Tensor, mask: Tensor | None) -> Routing:
+        """Choose by `scores` plus the balance bias. The softmax of `logits` must be proportional to the scores."""
+        ranking = scores if self.balance_bias is None else scores + self.balance_bias
+        index = ranking.argsort(dim=-1, descending=True, stable=True)[:, : self.top_k]
+        if self.normalize:
+            chosen = logits.log_softmax(-1).gather(1, index)
+            # A lone renormalised weight is constant; p / p.detach() is 1 too, but lets the router learn.
+            weights = (chosen - chosen.detach()).exp() if self.top_k == 1 else chosen.softmax(-1)
+        else:
+            weights = scores.gather(1, index)
+        routing = Routing.from_logits(logits, index, weights, mask)
+        if self.balance_bias is not None and self.training and not recomputing():
+            load = RouterTotals(routing.totals.detach()).counts
+            self._step_load = load if self._step_load is None else self._step_load + load
+        return routing
+
+    def capacity(self, routing: Routing, mask: Tensor | None) -> int | Tensor | None:
+        """How many assignments an expert takes. With padding it is a tensor, so that the host need not wait."""
+        factor = self.capacity_factor if self.training else self.eval_capacity_factor or self.capacity_factor
+        if factor is None:
+            return None
+        tokens, top_k = routing.index.shape
+        factor = min(factor, self.num_experts)  # enough for every assignment
+        if mask is None:
+            return max(1, math.floor(factor * top_k * tokens / self.num_experts))
+        return (factor * top_k * mask.sum(dtype=torch.float64) / self.num_experts).long().clamp(min=1)
+
+    def enforce_capacity(self, routing: Routing, mask: Tensor | None) -> Routing:
+        capacity = self.capacity(routing, mask)
+        if capacity is None:
+            return routing
+        index = drop_overflow(routing.index, self.num_experts, capacity, self.drop_order == "choices")
+        return Routing(index, *routing[1:])
+
+    def end_step(self) -> None:
+        """Move the balance bias by the load on all ranks since the last step. PyTorch's optimisers trigger this."""
+        if self.balance_bias is not None:
+            load = sum_over_ranks(torch.zeros_like(self.balance_bias) if self._step_load is None else self._step_load)
+            self.balance_bias += self.bias_update_rate * (load.mean() - load).sign()
+            self._step_load = None
+
+    def extra_repr(self) -> str:
+        limit = "" if self.capacity_factor is None else f", capacity_factor={self.capacity_factor}"
+        return f"hidden_size={self.hidden_size}, num_experts={self.num_experts}, top_k={self.top_k}{limit}"
+
+    def _listen(self) -> None:
+        if self.balance_bias is not None:
+            call_after_steps(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._listen()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # The balance bias stays in float32 through `model.bfloat16()`, where its small steps would round away.
+        before = self.balance_bias
+        super()._apply(fn, recurse)
+        if before is not None and self.balance_bias is not None and self.balance_bias.dtype != before.dtype:
+            self.balance_bias = before.to(self.balance_bias.device)
+        return self
+
+
+def precise_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A linear map in float32 or better, also under autocast, so that close scores stay distinct."""
+    if torch.is_autocast_enabled(x.device.type):
+        with torch.autocast(x.device.type, enabled=False):
+            return precise_linear(x, weight, bias)
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    return functional.linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
