@@ -5,6 +5,7 @@ from typing import Any
 from hf_moe.config import MoEConfig
 from hf_moe.layers.experts import Experts
 from hf_moe.layers.feed_forward import FeedForward, FeedForwardExperts
+from hf_moe.layers.low_rank import LowRankExperts
 from hf_moe.layers.routers import GShardRouter, NoisyTopKRouter, SigmoidRouter, SwitchRouter
 from hf_moe.layers.top_k import TopKRouter
 
@@ -30,12 +31,19 @@ def build_router(config: MoEConfig, hidden_size: int, **factory: Any) -> TopKRou
 
 
 def build_experts(
-    config: MoEConfig, hidden_size: int, intermediate_size: int, **form: Any
+    config: MoEConfig, hidden_size: int, intermediate_size: int, num_experts: int | None = None, **form: Any
 ) -> tuple[Experts, FeedForward | None]:
-    """Return the routed experts and the shared one that replace an MLP. `form` is `FeedForward`'s keywords."""
+    """Return the routed experts and the shared one that replace an MLP.
+
+    `num_experts` is how many to build, where this rank holds only some. `form` is `FeedForward`'s keywords.
+    """
+    num_experts = num_experts or config.num_experts
+    if config.expert_rank is not None:
+        base = FeedForward(hidden_size, intermediate_size, **form)
+        return LowRankExperts(base, num_experts, config.expert_rank), None
     shared_width, width = split_width(config, intermediate_size)
     shared = FeedForward(hidden_size, shared_width, **form) if shared_width else None
-    return FeedForwardExperts(config.num_experts, hidden_size, width, **form), shared
+    return FeedForwardExperts(num_experts, hidden_size, width, **form), shared
 
 
 def split_width(config: MoEConfig, intermediate_size: int) -> tuple[int, int]:

@@ -1,14 +1,13 @@
 """Feed-forward experts in the layout of Transformers' own MoE models, and the dense MLP of the same form."""
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from hf_moe.config import check_integer
-from hf_moe.kernels import ACTIVATIONS, Activation, activate, expert_ffn
+from hf_moe.kernels import ACTIVATIONS, expert_ffn
 from hf_moe.layers.experts import Experts
 
 
@@ -35,7 +34,7 @@ class _FeedForwardWeights(nn.Module):
         if not callable(activation) and activation not in ACTIVATIONS:
             raise ValueError(f"activation={activation!r} is unknown. Use {', '.join(ACTIVATIONS)}, or a function.")
         self.hidden_size, self.intermediate_size, self.gated = hidden_size, intermediate_size, gated
-        self.activation: Activation = partial(_gate, activation) if gated and callable(activation) else activation
+        self.activation = activation
         self.up_name = "gate_up_proj" if gated else "up_proj"
         shapes = {
             self.up_name: (*stack, (1 + gated) * intermediate_size, hidden_size),
@@ -54,6 +53,16 @@ class _FeedForwardWeights(nn.Module):
     @property
     def up_bias(self) -> nn.Parameter | None:
         return getattr(self, f"{self.up_name}_bias")
+
+    @property
+    def nonlinearity(self) -> Callable[[Tensor], Tensor]:
+        return self.activation if callable(self.activation) else ACTIVATIONS[self.activation]
+
+    def activate(self, h: Tensor) -> Tensor:
+        if not self.gated:
+            return self.nonlinearity(h)
+        gate, value = h.chunk(2, dim=-1)
+        return self.nonlinearity(gate) * value
 
     def reset_parameters(self) -> None:
         init_like_linear(self.up, self.up_bias)
@@ -83,8 +92,7 @@ class FeedForward(_FeedForwardWeights):
         super().__init__((), hidden_size, intermediate_size, activation, gated, bias, device, dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        h = functional.linear(x, self.up, self.up_bias)
-        a = activate(h, self.activation, self.intermediate_size)
+        a = self.activate(functional.linear(x, self.up, self.up_bias))
         return functional.linear(a, self.down_proj, self.down_proj_bias)
 
 
@@ -116,8 +124,9 @@ class FeedForwardExperts(_FeedForwardWeights, Experts):
         return self.down_proj.shape[0]
 
     def forward(self, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+        activation = self.activate if callable(self.activation) else self.activation
         return expert_ffn(
-            x, index, weights, self.up, self.down_proj, self.up_bias, self.down_proj_bias, activation=self.activation
+            x, index, weights, self.up, self.down_proj, self.up_bias, self.down_proj_bias, activation=activation
         )
 
     def extra_repr(self) -> str:
@@ -130,8 +139,3 @@ def init_like_linear(weight: Tensor, bias: Tensor | None = None) -> None:
     for tensor in (weight, bias):
         if tensor is not None:
             nn.init.uniform_(tensor, -bound, bound)
-
-
-def _gate(activation: Callable[[Tensor], Tensor], h: Tensor) -> Tensor:
-    gate, up = h.chunk(2, dim=-1)
-    return activation(gate) * up

@@ -66,8 +66,9 @@ class TopKRouter(Router):
         self.bias = nn.Parameter(self.weight.new_empty(num_experts)) if bias else None
         balance_bias = self.weight.new_empty(num_experts, dtype=torch.float32) if bias_update_rate else None
         self.register_buffer("balance_bias", balance_bias)
-        # Not a buffer: DistributedDataParallel would overwrite it with rank 0's between micro-batches.
-        self._step_load: Tensor | None = None
+        # Not a buffer, which DistributedDataParallel would overwrite with rank 0's between micro-batches. The
+        # replicas of DataParallel share this dict, and each adds to the entry of its own device.
+        self._step_load: dict[torch.device, Tensor] = {}
         self._listen()
         TopKRouter.reset_parameters(self)
 
@@ -109,7 +110,7 @@ class TopKRouter(Router):
         routing = Routing.from_logits(logits, index, weights, mask)
         if self.balance_bias is not None and self.training and not recomputing():
             load = RouterTotals(routing.totals.detach()).counts
-            self._step_load = load if self._step_load is None else self._step_load + load
+            self._step_load.setdefault(load.device, torch.zeros_like(load)).add_(load)
         return routing
 
     def capacity(self, routing: Routing, mask: Tensor | None) -> int | Tensor | None:
@@ -132,10 +133,14 @@ class TopKRouter(Router):
 
     def end_step(self) -> None:
         """Move the balance bias by the load on all ranks since the last step. PyTorch's optimisers trigger this."""
-        if self.balance_bias is not None:
-            load = sum_over_ranks(torch.zeros_like(self.balance_bias) if self._step_load is None else self._step_load)
-            self.balance_bias += self.bias_update_rate * (load.mean() - load).sign()
-            self._step_load = None
+        if self.balance_bias is None:
+            return
+        load = torch.zeros_like(self.balance_bias)
+        for part in self._step_load.values():
+            load += part.to(load.device)
+            part.zero_()
+        load = sum_over_ranks(load)
+        self.balance_bias += self.bias_update_rate * (load.mean() - load).sign()
 
     def extra_repr(self) -> str:
         limit = "" if self.capacity_factor is None else f", capacity_factor={self.capacity_factor}"
