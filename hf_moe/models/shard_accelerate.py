@@ -1,0 +1,101 @@
+"""How a sharded model gets through the stock Trainer: accelerate is told that it runs FSDP2, which it then does.
+
+Finding the model sharded already, accelerate wraps nothing, but it clips, accumulates, saves and resumes as DTensors
+need. It has no setting for this. Its own switch works only on accelerators, and only before the launch.
+"""
+
+import os
+
+import torch
+from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
+from accelerate.state import AcceleratorState
+from accelerate.utils import convert_outputs_to_fp32, parse_flag_from_env
+from torch import distributed, nn
+from torch.distributed.fsdp import StateDictType
+
+_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def count_processes() -> int:
+    """How many processes were launched, whether or not they have met yet."""
+    return distributed.get_world_size() if distributed.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+
+
+def join_processes() -> torch.device:
+    """Start the process group if nothing has yet, as `TrainingArguments` would, and return this rank's device."""
+    _refuse_other_sharding()
+    state = PartialState(cpu=parse_flag_from_env("ACCELERATE_USE_CPU") or not torch.accelerator.is_available())
+    _check_state(state)
+    if not distributed.is_initialized():  # one process, with no launcher
+        if state.device.type != "cpu" and torch.accelerator.device_count() > 1:
+            raise ValueError(
+                f"One process sees {torch.accelerator.device_count()} GPUs, but a sharded model needs a process for "
+                "each. Start it with `accelerate launch`, or choose one GPU with CUDA_VISIBLE_DEVICES."
+            )
+        backend = distributed.get_default_backend_for_device(state.device)
+        distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
+    return state.device
+
+
+def announce_fsdp(device_type: str) -> None:
+    """Put accelerate in FSDP2 mode, until the next `TrainingArguments` resets its state."""
+    if not PartialState._shared_state:
+        return
+    state = PartialState()
+    _check_state(state)
+    if state.device.type != device_type:
+        raise ValueError(
+            f"The experts were sharded on {device_type}, but training is set to run on {state.device.type}. "
+            "Create the TrainingArguments first, and shard the model after."
+        )
+    fsdp = {"distributed_type": DistributedType.FSDP, "fsdp_plugin": _Plugin()}
+    PartialState._shared_state.update(fsdp)  # from which the next Accelerator takes its own state
+    if AcceleratorState._shared_state:
+        AcceleratorState._shared_state.update(fsdp)
+
+
+def _check_state(state: PartialState) -> None:
+    if state.num_processes != count_processes():
+        raise ValueError(
+            f"{count_processes()} processes were launched, but accelerate counts {state.num_processes}, so they would "
+            "all train on the same batches. On CPU ranks, give TrainingArguments use_cpu=True."
+        )
+
+
+def _refuse_other_sharding() -> None:
+    for name in ("FSDP", "DeepSpeed"):
+        if parse_flag_from_env(f"ACCELERATE_USE_{name.upper()}"):
+            raise ValueError(
+                f"Expert parallelism shards the whole model itself, so the {name} settings cannot apply. Remove them "
+                "from the launcher (use distributed_type: MULTI_GPU) and from the TrainingArguments."
+            )
+
+
+class _ShardedAndWhole:
+    """A checkpoint format that is both of accelerate's.
+
+    accelerate compares it with SHARDED_STATE_DICT, and has each rank write its own weights and optimiser state with
+    Distributed Checkpoint. Trainer looks for FULL_STATE_DICT in its name, and without that `save_model` writes nothing.
+    """
+
+    def __eq__(self, other: object) -> bool:
+        return other == StateDictType.SHARDED_STATE_DICT
+
+    def __str__(self) -> str:
+        return "FULL_STATE_DICT for the model, with sharded training state"
+
+
+class _Plugin(FullyShardedDataParallelPlugin):
+    def __init__(self) -> None:
+        super().__init__(fsdp_version=2, state_dict_type="SHARDED_STATE_DICT")
+        self.state_dict_type = _ShardedAndWhole()
+
+    def set_auto_wrap_policy(self, model: nn.Module) -> None:
+        """accelerate calls this as it prepares `model`. It would leave mixed precision to FSDP, which is set up."""
+        _refuse_other_sharding()
+        state = AcceleratorState()
+        if state.mixed_precision in _AUTOCAST and not hasattr(model, "_original_forward"):
+            # Autocast, as on one GPU: the routers stay in float32, and so do the experts' gradients.
+            autocast = torch.autocast(state.device.type, _AUTOCAST[state.mixed_precision])
+            model._original_forward = model.forward  # type: ignore[assignment]
+            model.forward = convert_outputs_to_fp32(autocast(model.forward))  # type: ignore[method-assign]

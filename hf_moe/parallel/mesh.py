@@ -1,0 +1,77 @@
+"""The (dp, ep) device mesh, and expert weights as DTensors on it.
+
+Every rank has a batch of its own. Along `ep` the ranks hold different experts and exchange tokens; along `dp` they
+hold the same ones and average their gradients.
+"""
+
+from functools import cache
+
+import torch
+from torch import Tensor, distributed, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from hf_moe.parallel.schedule import divisors
+
+
+def check_sizes(expert_parallel_size: int, num_experts: int, processes: int) -> None:
+    """Raise unless `processes` form whole expert groups that can share `num_experts` evenly."""
+    size = expert_parallel_size
+    if type(size) is not int or size < 1:
+        raise ValueError(f"expert_parallel_size={size!r} is not a positive integer.")
+    fitting = [option for option in divisors(processes) if num_experts % option == 0]
+    if num_experts % size:
+        raise ValueError(
+            f"num_experts={num_experts} cannot be shared evenly among expert_parallel_size={size} ranks. "
+            f"Use a multiple of {size} experts, or one of the sizes {fitting}."
+        )
+    if processes % size:
+        raise ValueError(
+            f"expert_parallel_size={size} does not divide the number of processes, {processes}. Start a multiple of "
+            f"{size} with `accelerate launch --num_processes`, or use one of the sizes {fitting}."
+        )
+
+
+def expert_mesh(expert_parallel_size: int, device_type: str) -> DeviceMesh:
+    """A mesh of all ranks. Neighbours form an expert group, so that tokens stay within a node where they can."""
+    return _mesh(expert_parallel_size, device_type, distributed.group.WORLD)
+
+
+@cache  # a mesh's communicators hold device memory for as long as the `world` lasts
+def _mesh(size: int, device_type: str, world: distributed.ProcessGroup) -> DeviceMesh:
+    return init_device_mesh(device_type, (world.size() // size, size), mesh_dim_names=("dp", "ep"))
+
+
+def keep_own_experts(experts: nn.Module, mesh: DeviceMesh, num_experts: int) -> None:
+    """Turn the stacked parameters of `experts`, which may hold all of them or this rank's only, into DTensors."""
+    for name, parameter in list(experts.named_parameters(recurse=False)):
+        if isinstance(parameter, DTensor):
+            continue
+        own = parameter.detach()
+        if len(own) == num_experts and mesh["ep"].size() > 1:
+            own = own.chunk(mesh["ep"].size())[mesh.get_local_rank("ep")].clone()  # a view would keep the rest alive
+        stack = DTensor.from_local(own, mesh, [Replicate(), Shard(0)])
+        setattr(experts, name, nn.Parameter(stack, parameter.requires_grad))
+
+
+class ExpertGradients:
+    """Makes the gradients of expert DTensors the mean over all ranks' batches, as those of the other weights are."""
+
+    def __init__(self, parameters: list[nn.Parameter], mesh: DeviceMesh) -> None:
+        self.synchronize = True
+        """False while gradients accumulate: the replicas then agree only after the step's last backward pass."""
+        self._replicas, group_size = mesh.get_group("dp"), mesh["ep"].size()
+        for parameter in parameters:
+            trainable = parameter.requires_grad
+            parameter.requires_grad_()  # a frozen expert takes no hook, yet it may be thawed later
+            parameter.register_hook(lambda gradient: gradient / group_size)  # the exchange sums over the group
+            if self._replicas.size() > 1:
+                parameter.register_post_accumulate_grad_hook(self._average)
+            parameter.requires_grad_(trainable)
+
+    def _average(self, parameter: Tensor) -> None:
+        if self.synchronize:
+            assert isinstance(parameter.grad, DTensor)
+            gradient = parameter.grad.to_local().div_(self._replicas.size())
+            work = distributed.all_reduce(gradient, group=self._replicas, async_op=True)
+            torch.autograd.Variable._execution_engine.queue_callback(work.wait)  # overlap with the rest of backward
