@@ -1,4 +1,5 @@
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -13,9 +14,13 @@ def pytest_addoption(parser):
     parser.addoption("--data-dir", type=Path, default=ROOT.parent / "shared" / "data", help="a folder of real text")
 
 
-def pytest_configure():
+def pytest_configure(config):
     # Child processes test this checkout, whatever their working directory and whatever is installed.
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    # Tokenized test data stays out of the user's cache.
+    cache = tempfile.TemporaryDirectory()
+    config.add_cleanup(cache.cleanup)
+    os.environ["HF_DATASETS_CACHE"] = cache.name
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,0 +1,1 @@
+"""Fine-tuning: the callback, the data and the recipe runner."""

@@ -1,0 +1,101 @@
+"""CSV and TSV, as spreadsheets and scripts write them.
+
+Cells stay strings, since a reader that infers types turns the text "NA" into a missing value and "007" into 7.
+"""
+
+import csv
+import itertools
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
+
+from hf_moe.training.data.records import Columns
+
+logger = logging.getLogger(__name__)
+
+MAX_LINES_ABOVE_HEADER = 50
+_SEPARATORS = ",;\t|"
+_NO_SEPARATOR = "\x1f"
+
+
+class _Header(NamedTuple):
+    line: int
+    names: list[str]
+    dialect: dict[str, Any]
+
+
+def read_table(file: TextIO, path: Path, columns: Columns) -> Iterator[tuple[int, dict[str, str]]]:
+    """Yield each row that is not blank, with the line that it starts on."""
+    csv.field_size_limit(2**31 - 1)  # the default is 128 KB, and a cell may hold a book
+    header = _find_header(file, path, columns)
+    if header is None:
+        return
+    dialect, width = header.dialect, len(header.names)
+    if dialect["delimiter"] == "\t" and not _parses(file, header):
+        dialect = dialect | {"quoting": csv.QUOTE_NONE}  # most programs write TSV with no quoting at all
+    reader = csv.reader(_lines_below(file, header), **dialect)
+    line = header.line + 1
+    try:
+        for cells in reader:
+            if any(map(str.strip, cells)):
+                if len(cells) < width or any(map(str.strip, cells[width:])):
+                    raise csv.Error(f"{len(cells)} cell(s) under a header of {width}")
+                yield line, dict(zip(header.names, cells, strict=False))
+            line = header.line + reader.line_num + 1
+    except csv.Error as error:
+        raise ValueError(
+            f"{path}, line {line}: {error}. Put a cell that holds a separator, a line break or a quote in quotes, "
+            "and double the quotes inside it."
+        ) from None
+
+
+def _find_header(file: TextIO, path: Path, columns: Columns) -> _Header | None:
+    """The first line that names the wanted columns. Whatever stands above it is a title."""
+    top = enumerate(itertools.islice(file, MAX_LINES_ABOVE_HEADER + 1), start=1)
+    lines = [line for line in itertools.starmap(_as_header, top) if line.names]
+    if not lines:
+        return None
+    headers = (
+        line
+        for line, below in itertools.pairwise([*lines, lines[-1]])
+        # A title may itself be the word "Text".
+        if columns.found_in(line.names) and not (columns.found_in(below.names) and len(below.names) > len(line.names))
+    )
+    header = next(headers, lines[0])
+    try:
+        columns.choose(header.names)
+    except ValueError as error:
+        raise ValueError(f"{path}, line {header.line}: {error}") from None
+    if header is not lines[0]:
+        logger.warning(f"{path}: the header is on line {header.line}; the lines above it are left out.")
+    return header
+
+
+def _as_header(number: int, line: str) -> _Header:
+    def split(**dialect: Any) -> list[str]:
+        return next(csv.reader([line], **dialect))
+
+    separator = max(_SEPARATORS, key=lambda candidate: len(split(delimiter=candidate)))
+    cells = split(delimiter=separator)
+    # A space that opens a completion matters, so spaces are padding only if the header has them too.
+    padded = any(cell.startswith(" ") for cell in cells[1:])
+    dialect = {"delimiter": separator if len(cells) > 1 else _NO_SEPARATOR, "skipinitialspace": padded}
+    names = split(**dialect)
+    while names and not names[-1].strip():
+        names.pop()
+    return _Header(number, names, dialect | {"strict": True})
+
+
+def _lines_below(file: TextIO, header: _Header) -> Iterator[str]:
+    file.seek(0)
+    return itertools.islice(file, header.line, None)
+
+
+def _parses(file: TextIO, header: _Header) -> bool:
+    try:
+        for _ in csv.reader(_lines_below(file, header), **header.dialect):
+            pass
+    except csv.Error:
+        return False
+    return True

@@ -1,0 +1,101 @@
+import json
+import tracemalloc
+
+import datasets
+import pytest
+
+from hf_moe.training.data import prepare as prepare_module
+from hf_moe.training.data import read_texts
+from hf_moe.training.data.prepare import open_sources, prepare
+from hf_moe.training.settings import DataSettings
+from tests.helpers import tiny_tokenizer
+
+TOKENIZER = tiny_tokenizer()
+TEXTS = [f"row {number:03}" for number in range(100)]  # with its end token, each fills a row of 8
+
+
+def write(path, texts):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return str(path)
+
+
+def prepared(name, seed=0, **settings):
+    settings = DataSettings(str(name), **settings)
+    parts = prepare(*open_sources(settings), TOKENIZER, settings, max_length=8, seed=seed)
+    return [[TOKENIZER.decode(row["input_ids"], skip_special_tokens=True) for row in part] for part in parts]
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_held_out_rows_are_never_trained_on_and_do_not_depend_on_the_seed(tmp_path, streaming):
+    name = write(tmp_path / "a.jsonl", TEXTS)
+    train, held_out = prepared(name, dataset_streaming=streaming)
+    assert len(held_out) == 5
+    assert sorted(train + held_out) == TEXTS
+    assert prepared(name, seed=1, dataset_streaming=streaming)[1] == held_out
+    assert len(prepared(name, dataset_streaming=streaming, max_eval_samples=2)[1]) == 2
+
+
+def test_files_named_after_splits_and_a_separate_file_are_held_out_whole(tmp_path):
+    train = write(tmp_path / "data/Train-1.jsonl", TEXTS[:4])
+    test = write(tmp_path / "data/my_test.jsonl", TEXTS[4:6])
+    assert prepared(tmp_path / "data") == prepared(train, eval_dataset_name=test) == [TEXTS[:4], TEXTS[4:6]]
+    with pytest.raises(ValueError, match="no split 'dev'. Set dataset_test_split to one of train, test"):
+        prepared(tmp_path / "data", dataset_test_split="dev")
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_hub_id_goes_to_datasets(monkeypatch, streaming):
+    def load_dataset(name, config, streaming):
+        assert (name, config) == ("someone/stories", "short")
+        parts = {"train": TEXTS[:4], "test": TEXTS[4:6], "validation": TEXTS[6:7]}
+        parts = {split: datasets.Dataset.from_dict({"Body": texts}) for split, texts in parts.items()}
+        return {split: part.to_iterable_dataset() if streaming else part for split, part in parts.items()}
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    settings = {"dataset_config": "short", "dataset_text_field": "body", "dataset_streaming": streaming}
+    train, held_out = prepared("someone/stories", **settings)
+    assert (sorted(train), held_out) == (TEXTS[:4], TEXTS[6:7])
+
+
+def test_the_cache_serves_an_unchanged_file_and_no_other(tmp_path, monkeypatch):
+    name = write(tmp_path / "a.jsonl", TEXTS)
+    first = prepared(name)
+    with monkeypatch.context() as patch:
+        patch.setattr(prepare_module, "pack", lambda *_: iter([{"input_ids": [1], "labels": [1]}] * 9))
+        assert prepared(name) == first
+    write(tmp_path / "a.jsonl", [text.upper() for text in TEXTS])
+    assert prepared(name) == [[text.upper() for text in part] for part in first]
+
+
+def test_a_late_bad_row_keeps_its_message(tmp_path):
+    with pytest.raises(ValueError, match="a.jsonl, line 101: expected text"):
+        prepared(write(tmp_path / "a.jsonl", [*TEXTS, 0.5]))
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_too_little_data_is_refused(tmp_path, streaming):
+    with pytest.raises(ValueError, match=r"gives 1 row\(s\).*needs 2"):
+        prepared(write(tmp_path / "a.jsonl", TEXTS[:1]), dataset_streaming=streaming)
+
+
+FILLERS = {
+    "txt": lambda count: "word " * 40 * count,
+    "csv": lambda count: "id,text\n" + f"1,{'word ' * 40}\n" * count,
+    "jsonl": lambda count: (json.dumps({"text": "word " * 40}) + "\n") * count,
+    "json": lambda count: json.dumps([{"text": "word " * 40}] * count),
+}
+
+
+@pytest.mark.parametrize("extension", FILLERS)
+def test_reading_ten_times_the_data_takes_no_more_than_twice_the_memory(tmp_path, extension):
+    peaks = []
+    for count in (1000, 10_000):
+        path = tmp_path / f"{count}.{extension}"
+        path.write_text(FILLERS[extension](count))
+        tracemalloc.start()
+        words = sum(text.count("word") for text in read_texts(str(path)))
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+        assert words == 40 * count
+    assert peaks[1] < 2 * peaks[0]
