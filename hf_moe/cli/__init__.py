@@ -1,13 +1,17 @@
 """The `hf-moe` command.
 
 Each command is a module of this package with a docstring (its help), `add_arguments(parser)` and `run(args)`. Only the
-one that was asked for is imported.
+one that was asked for is imported, and it imports torch only in `run`, so help comes at once. Flags that are slow to
+list go in `add_more_arguments(parser)`, which is called when the others do not explain the command line.
 """
 
 import argparse
 import importlib
+import signal
 import sys
 from collections.abc import Sequence
+
+from hf_moe.training.values import suggest
 
 COMMANDS = {
     "train": "convert a model and fine-tune it, from a recipe or flags",
@@ -24,33 +28,46 @@ COMMANDS = {
 USER_ERRORS = (ValueError, OSError, ImportError, NotImplementedError)
 
 
-def build_parser(command: str | None = None) -> argparse.ArgumentParser:
-    """The parser of `hf-moe`, which lists every command but knows the arguments of `command` alone."""
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    """The arguments of one command line, with the command's `run` among them."""
     parser = argparse.ArgumentParser(prog="hf-moe", description="Mixtures of experts from pretrained models.")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, summary in COMMANDS.items():
-        subparser = commands.add_parser(
+    parsers = {
+        name: commands.add_parser(
             name, help=summary, allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter
         )
-        if name == command:
-            module = importlib.import_module(f"{__name__}.{name}")
-            subparser.description = module.__doc__
-            module.add_arguments(subparser)
-            subparser.add_argument("--traceback", action="store_true", help="show where an error came from")
-            subparser.set_defaults(run=module.run)
-    return parser
+        for name, summary in COMMANDS.items()
+    }
+    if not argv or argv[0] not in COMMANDS:
+        return parser.parse_args(argv[:1])  # exits, with the help or an error
+
+    parser, module = parsers[argv[0]], importlib.import_module(f"{__name__}.{argv[0]}")
+    parser.description = module.__doc__
+    module.add_arguments(parser)
+    parser.add_argument("--traceback", action="store_true", help="show where an error came from")
+    parser.set_defaults(run=module.run)
+    args, unknown = parser.parse_known_args(argv[1:])
+    if unknown and hasattr(module, "add_more_arguments"):
+        module.add_more_arguments(parser)
+        args, unknown = parser.parse_known_args(argv[1:])
+    if unknown:
+        word = next((word for word in unknown if word.startswith("-")), unknown[0]).partition("=")[0]
+        parser.error(f"unknown argument {word}.{suggest(word, parser._option_string_actions)}")
+    return args
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Run one command. A failure exits with status 1 and a message."""
-    argv = sys.argv[1:] if argv is None else argv
-    command = argv[0] if argv else None
-    args = build_parser(command).parse_args(argv)
+    if argv is None:
+        argv = sys.argv[1:]
+        # Unwind when killed, so that a half-written folder is removed.
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    args = parse(argv)
     try:
         args.run(args)
     except USER_ERRORS as error:
         if args.traceback:
             raise
-        sys.exit(f"hf-moe {command}: error: {error}")
+        sys.exit(f"hf-moe {argv[0]}: error: {error}")
     except KeyboardInterrupt:
-        sys.exit(130)
+        sys.exit(128 + signal.SIGINT)

@@ -1,0 +1,49 @@
+"""Convert a model to a mixture of experts and fine-tune it.
+
+  hf-moe train gpt2 --dataset_name my_text.txt
+  hf-moe train my_recipe.yaml --learning_rate 1e-4 --num_experts 4
+  accelerate launch -m hf_moe train llama --expert_parallel_size 4
+
+Every flag is also a key of a recipe, and overrides it. So is every field of Transformers' TrainingArguments:
+--max_steps, --per_device_train_batch_size, --report_to and the rest. Repeat an interrupted command to resume it.
+"""
+
+import argparse
+import dataclasses
+import typing
+from typing import TYPE_CHECKING
+
+from hf_moe.cli.options import add_flags, add_moe_arguments, given, with_default
+from hf_moe.training.presets import shipped
+from hf_moe.training.settings import GROUPS
+
+if TYPE_CHECKING:
+    from hf_moe.training.recipe import Recipe
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [RECIPE] [--KEY VALUE ...]"
+    recipes = ", ".join(shipped("recipes"))
+    parser.add_argument("recipe", metavar="RECIPE", nargs="?", help=f"a YAML file, or one of {recipes}")
+    for group in GROUPS.values():
+        meanings = {field.name: with_default(field.metadata["help"], field) for field in dataclasses.fields(group)}
+        add_flags(parser.add_argument_group(group.__doc__), typing.get_type_hints(group), meanings)
+    add_moe_arguments(parser)
+
+
+def add_more_arguments(parser: argparse.ArgumentParser) -> None:
+    from hf_moe.training.recipe import MOE_TYPES, TRAINER_TYPES
+
+    add_flags(parser, {key: type_ for key, type_ in TRAINER_TYPES.items() if key not in MOE_TYPES}, meanings={})
+
+
+def recipe_from(args: argparse.Namespace) -> "Recipe":
+    from hf_moe.training.recipe import MOE_TYPES, OWN_TYPES, TRAINER_TYPES, read_recipe
+
+    return read_recipe(args.recipe, given(args, ["moe", *MOE_TYPES, *OWN_TYPES, *TRAINER_TYPES]))
+
+
+def run(args: argparse.Namespace) -> None:
+    from hf_moe.training.run import run_recipe
+
+    run_recipe(recipe_from(args))
