@@ -1,0 +1,54 @@
+"""Turn a pretrained Transformers model into a mixture of experts, and fine-tune it on fast CUDA kernels.
+
+Importing this package registers its models with Transformers' Auto classes. The names in `__all__` are public.
+"""
+
+from hf_moe.config import MoEConfig
+from hf_moe.kernels import use_kernels
+from hf_moe.layers import (
+    Experts,
+    FeedForward,
+    FeedForwardExperts,
+    GroupedLinear,
+    GShardRouter,
+    LowRankExperts,
+    MoELayer,
+    MoELosses,
+    NoisyTopKRouter,
+    Router,
+    Routing,
+    SigmoidRouter,
+    SwitchRouter,
+    TopKRouter,
+    moe_losses,
+)
+from hf_moe.models.convert import convert_to_moe
+from hf_moe.models.shard import shard_experts
+from hf_moe.parallel import Schedule
+from hf_moe.training.callback import LoadBalancingCallback
+from hf_moe.training.router_rate import RouterLearningRate
+
+__all__ = [
+    "Experts",
+    "FeedForward",
+    "FeedForwardExperts",
+    "GShardRouter",
+    "GroupedLinear",
+    "LoadBalancingCallback",
+    "LowRankExperts",
+    "MoEConfig",
+    "MoELayer",
+    "MoELosses",
+    "NoisyTopKRouter",
+    "Router",
+    "RouterLearningRate",
+    "Routing",
+    "Schedule",
+    "SigmoidRouter",
+    "SwitchRouter",
+    "TopKRouter",
+    "convert_to_moe",
+    "moe_losses",
+    "shard_experts",
+    "use_kernels",
+]
