@@ -50,6 +50,10 @@ def shard_experts(
     return model
 
 
+def is_sharded(model: PreTrainedModel) -> bool:
+    return isinstance(model, _Sharded)
+
+
 def plan_sharding(expert_parallel_size: int, num_experts: int, schedule: Schedule | None) -> Sharding:
     """Check the sizes, then meet the other ranks."""
     schedule = schedule or Schedule()

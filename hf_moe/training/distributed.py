@@ -1,0 +1,83 @@
+"""A recipe on several ranks: its layout, and checkpoints that outlive a killed rank or a change of layout."""
+
+import json
+import logging
+import tempfile
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils.constants import FSDP_MODEL_NAME, OPTIMIZER_NAME
+from torch.distributed import checkpoint as distributed_checkpoint
+from transformers import AutoModelForCausalLM, Trainer
+from transformers.trainer_utils import sort_checkpoints
+
+from hf_moe.models.shard import is_sharded
+from hf_moe.parallel import Schedule
+
+logger = logging.getLogger(__name__)
+
+# Where accelerate keeps the shards inside a checkpoint.
+_MODEL_SHARDS, _OPTIMIZER_SHARDS = f"{FSDP_MODEL_NAME}_0", f"{OPTIMIZER_NAME}_0"
+
+
+def sharding_options(
+    expert_parallel_size: int, schedule_group_size: int | None, shadow_experts: bool, resume: str | None = None
+) -> dict[str, Any]:
+    """The arguments that give `convert_to_moe` or `from_pretrained` a recipe's layout."""
+    schedule = Schedule(schedule_group_size, shadow_experts)
+    if expert_parallel_size != 1:
+        return {"expert_parallel_size": expert_parallel_size, "schedule": schedule}
+    if schedule != Schedule():
+        key = "shadow_experts" if shadow_experts else "schedule_group_size"
+        raise ValueError(f"{key} has no effect while expert_parallel_size is 1. Raise that size, or remove {key}.")
+    # Only a sharded model reads shards. Of the runs that write them, only ours write a whole model beside them.
+    ours = resume is not None and Path(resume, _MODEL_SHARDS).is_dir() and Path(resume, "config.json").is_file()
+    return {"expert_parallel_size": 1} if ours else {}
+
+
+def last_checkpoint(output_dir: str) -> str | None:
+    """The newest checkpoint in `output_dir` that was written to its end."""
+    return next(filter(is_complete, reversed(sort_checkpoints(output_dir))), None)
+
+
+def is_complete(checkpoint: str | Path) -> bool:
+    """Rank 0 writes the Trainer's state last, once every rank has reported its weights and optimiser state on disk."""
+    try:
+        json.loads(Path(checkpoint, "trainer_state.json").read_bytes())
+    except (FileNotFoundError, ValueError):
+        return False
+    return True
+
+
+def prepare_to_resume(trainer: Trainer, checkpoint: str) -> None:
+    """Make a complete `checkpoint` readable by `trainer`, whatever layout wrote it. Every rank must call this."""
+    folder = Path(checkpoint)
+    # Rank 0 does not wait for the others' random states, so one of them may have been cut short.
+    random_state = folder / f"rng_state_{trainer.args.process_index}.pth"
+    if random_state.is_file() and not zipfile.is_zipfile(random_state):
+        logger.warning(f"{random_state} was not written to its end. This rank's dropout will start from its seed.")
+        random_state.unlink()
+    if is_sharded(trainer.model):
+        optimizer = trainer.create_optimizer()
+        if trainer.is_world_process_zero() and not (folder / _MODEL_SHARDS).is_dir():
+            names = {parameter: name for name, parameter in trainer.model.named_parameters()}
+            _add_shards(folder, [names[p] for group in optimizer.param_groups for p in group["params"]])
+        trainer.accelerator.wait_for_everyone()
+
+
+def _add_shards(folder: Path, optimized: list[str]) -> None:
+    """Give a plain checkpoint what a sharded model reads. Its optimiser numbers the weights as in `optimized`."""
+    if (folder / "optimizer.pt").is_file() and not (folder / _OPTIMIZER_SHARDS).is_dir():
+        saved = torch.load(folder / "optimizer.pt", map_location="cpu", mmap=True)
+        state = {optimized[number]: moments for number, moments in saved["state"].items()}
+        groups = [group | {"params": [optimized[n] for n in group["params"]]} for group in saved["param_groups"]]
+        _write({"optimizer": {"state": state, "param_groups": groups}}, folder / _OPTIMIZER_SHARDS)
+    _write({"model": AutoModelForCausalLM.from_pretrained(folder).state_dict()}, folder / _MODEL_SHARDS)
+
+
+def _write(state: dict[str, Any], destination: Path) -> None:
+    with tempfile.TemporaryDirectory(dir=destination.parent) as temporary:
+        distributed_checkpoint.save(state, checkpoint_id=Path(temporary, "shards"), no_dist=True)
+        Path(temporary, "shards").rename(destination)
