@@ -17,7 +17,8 @@ class SigmoidRouter(TopKRouter):
 
     def choose(self, logits: Tensor, mask: Tensor | None) -> Routing:
         # The softmax of the log-scores is the scores over their sum, which is what the balance loss needs.
-        return self._choose_by_scores(logits.sigmoid(), functional.logsigmoid(logits), mask)
+        log_scores = functional.logsigmoid(logits)
+        return self._choose_unfused(log_scores, log_scores, mask)
 
 
 class SwitchRouter(TopKRouter):

@@ -47,9 +47,9 @@ def count(index: Tensor, num_experts: int) -> Tensor:
 
 def dropped_share(routing: Routing) -> Tensor:
     """The part of the real tokens' assignments that no expert took."""
-    counts = RouterTotals(routing.totals.detach()).counts
-    chosen = counts.sum()
-    return (chosen - (routing.index < len(counts)).sum()) / chosen.clamp(min=1)
+    totals = RouterTotals(routing.totals.detach())
+    chosen = totals.tokens * routing.index.shape[1]
+    return (chosen - (routing.index < len(totals.counts)).sum()) / chosen.clamp(min=1)
 
 
 def adapt(result: Any, tokens: int, mask: Tensor | None, num_experts: int) -> Routing:

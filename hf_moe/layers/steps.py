@@ -38,8 +38,9 @@ def _install_hook() -> None:
 
 
 def _after_step(optimizer: Optimizer, *_: object) -> None:
-    owners = {id(parameter): module for module in _listeners for parameter in module.parameters()}
+    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    places = {id(parameter): place for place, parameter in enumerate(parameters)}
+    held = {module: [places[id(p)] for p in module.parameters() if id(p) in places] for module in _listeners}
     # Listeners may communicate, so they go in the optimiser's order, which is the same on every rank.
-    stepped = [owners[id(p)] for group in optimizer.param_groups for p in group["params"] if id(p) in owners]
-    for module in dict.fromkeys(stepped):
+    for module in sorted(filter(held.get, held), key=held.__getitem__):
         module.end_step()

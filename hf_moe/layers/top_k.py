@@ -1,6 +1,5 @@
 """The top-k router, and what the other routers take from it: float32 logits, capacity and the loss-free bias."""
 
-import math
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -88,46 +87,36 @@ class TopKRouter(Router):
             x = x * torch.empty_like(x, dtype=torch.float32).uniform_(1 - self.jitter, 1 + self.jitter)
         return precise_linear(x, self.weight, self.bias)
 
-    def scores(self, logits: Tensor) -> Tensor:
-        """Map logits to the raw weights."""
-        return logits.softmax(-1)
-
     def choose(self, logits: Tensor, mask: Tensor | None) -> Routing:
         if self.balance_bias is None:
             return Routing(*softmax_top_k(logits, self.top_k, self.normalize, mask))
-        return self._choose_by_scores(self.scores(logits), logits, mask)
+        return self._choose_unfused(logits.log_softmax(-1), logits, mask)
 
-    def _choose_by_scores(self, scores: Tensor, logits: Tensor, mask: Tensor | None) -> Routing:
-        """Choose by `scores` plus the balance bias. The softmax of `logits` must be proportional to the scores."""
-        ranking = scores if self.balance_bias is None else scores + self.balance_bias
+    def _choose_unfused(self, log_scores: Tensor, logits: Tensor, mask: Tensor | None) -> Routing:
+        """Choose by the scores plus the balance bias. The totals are taken from `logits`."""
+        ranking = log_scores if self.balance_bias is None else log_scores.exp() + self.balance_bias
         index = ranking.argsort(dim=-1, descending=True, stable=True)[:, : self.top_k]
+        chosen = log_scores.gather(1, index)
         if self.normalize:
-            chosen = logits.log_softmax(-1).gather(1, index)
             # A lone renormalised weight is constant; p / p.detach() is 1 too, but lets the router learn.
             weights = (chosen - chosen.detach()).exp() if self.top_k == 1 else chosen.softmax(-1)
         else:
-            weights = scores.gather(1, index)
+            weights = chosen.exp()
         routing = Routing.from_logits(logits, index, weights, mask)
         if self.balance_bias is not None and self.training and not recomputing():
             load = RouterTotals(routing.totals.detach()).counts
             self._step_load.setdefault(load.device, torch.zeros_like(load)).add_(load)
         return routing
 
-    def capacity(self, routing: Routing, mask: Tensor | None) -> int | Tensor | None:
-        """How many assignments an expert takes. With padding it is a tensor, so that the host need not wait."""
+    def enforce_capacity(self, routing: Routing, mask: Tensor | None) -> Routing:
         factor = self.capacity_factor if self.training else self.eval_capacity_factor or self.capacity_factor
         if factor is None:
-            return None
-        tokens, top_k = routing.index.shape
-        factor = min(factor, self.num_experts)  # enough for every assignment
-        if mask is None:
-            return max(1, math.floor(factor * top_k * tokens / self.num_experts))
-        return (factor * top_k * mask.sum(dtype=torch.float64) / self.num_experts).long().clamp(min=1)
-
-    def enforce_capacity(self, routing: Routing, mask: Tensor | None) -> Routing:
-        capacity = self.capacity(routing, mask)
-        if capacity is None:
             return routing
+        # In millionths, so that the host and the device round alike. A factor of E has room for everything.
+        per_token = round(min(factor, self.num_experts) * routing.index.shape[1] * 10**6)
+        tokens = routing.index.shape[0] if mask is None else mask.sum()
+        slots = per_token * tokens // (self.num_experts * 10**6)
+        capacity = slots.clamp(min=1) if isinstance(slots, Tensor) else max(slots, 1)
         index = drop_overflow(routing.index, self.num_experts, capacity, self.drop_order == "choices")
         return Routing(index, *routing[1:])
 

@@ -1,0 +1,71 @@
+import copy
+
+import pytest
+import torch
+
+from hf_moe.layers import FeedForward, LowRankExperts, low_rank
+from tests.helpers import perturb, relative_error
+
+
+def batch(device="cpu", tokens=40, top_k=2):
+    """Index 4 is skipped."""
+    x, index, weights = torch.randn(tokens, 64), torch.randint(5, (tokens, top_k)), torch.rand(tokens, top_k)
+    return x.to(device).requires_grad_(), index.to(device), weights.to(device).requires_grad_()
+
+
+def results(experts, x, index, weights):
+    y = experts(x, index, weights)
+    return y, *torch.autograd.grad(y.float().square().sum(), [x, weights, *experts.expert_parameters()])
+
+
+@pytest.fixture(params=[True, False], ids=["gated", "plain"])
+def base(request):
+    return FeedForward(64, 128, gated=request.param, bias=not request.param)
+
+
+def test_starts_as_the_base_which_stays_frozen(base):
+    experts, (x, index, _) = LowRankExperts(base, 4, 8), batch()
+    torch.testing.assert_close(experts(x, index % 4, torch.full((40, 2), 0.5)), base(x))
+    for name, parameter in copy.deepcopy(experts).named_parameters():
+        assert parameter.requires_grad == hasattr(parameter, "expert") == (not name.startswith("base."))
+
+
+@pytest.mark.parametrize("tokens", [0, 40])
+def test_masked_sorted_and_expanded_agree(base, tokens, device, monkeypatch):
+    experts, inputs = perturb(LowRankExperts(base, 4, 8)).to(device), batch(device, tokens)
+    masked = results(experts, *inputs)
+    torch.testing.assert_close(results(experts.expand(), *inputs)[:3], masked[:3], rtol=1e-4, atol=1e-4)
+    monkeypatch.setattr(low_rank, "MAX_UNSORTED_RANKS", 0)
+    torch.testing.assert_close(results(experts, *inputs), masked, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("autocast", [True, False], ids=["autocast", "bf16 base"])
+@pytest.mark.parametrize("rank", [8, 136], ids=["masked", "sorted"])
+def test_float32_deltas_train_in_bf16(base, rank, autocast, device):
+    experts, (x, index, weights) = perturb(LowRankExperts(base, 4, rank)).to(device), batch(device)
+    exact = results(experts, x, index, weights)
+    if not autocast:
+        experts.base.bfloat16()
+        x = x.bfloat16()
+    with torch.autocast(device, torch.bfloat16, enabled=autocast):
+        y = experts(x, index, weights)
+    gradients = torch.autograd.grad(y.float().square().sum(), [x, weights, *experts.expert_parameters()])
+    assert y.dtype == x.dtype and gradients[-1].dtype == torch.float32
+    assert max(relative_error(*pair) for pair in zip((y, *gradients), exact, strict=True)) < 0.02
+
+
+def test_keeps_less_for_backward_than_the_dense_mlp(base):
+    def kept(module, *inputs):
+        sizes = {}
+
+        def note(tensor):
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            module(*inputs)
+        return sum(sizes.values())
+
+    inputs = batch(tokens=2000, top_k=4)
+    dense = kept(base, inputs[0])
+    assert kept(LowRankExperts(base, 4, 8), *inputs) < 0.75 * dense
