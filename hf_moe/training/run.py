@@ -1,0 +1,188 @@
+"""Run a recipe on the stock Trainer: load, convert, evaluate, train, evaluate, save, upload."""
+
+import dataclasses
+import logging
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import (
+    AutoModelForCausalLM,
+    PreTrainedConfig,
+    PreTrainedTokenizerBase,
+    Trainer,
+    TrainingArguments,
+    set_seed,
+)
+
+from hf_moe.config import MoEConfig
+from hf_moe.folders import model_folder
+from hf_moe.models.card import write_card
+from hf_moe.models.checkpoints import auto_class, load_tokenizer, load_weights, read_config
+from hf_moe.models.convert import convert_to_moe
+from hf_moe.models.families import family_of
+from hf_moe.models.hub import check_access, push_folder
+from hf_moe.training.callback import LoadBalancingCallback
+from hf_moe.training.data.prepare import open_sources, prepare
+from hf_moe.training.data.records import Chat
+from hf_moe.training.data.tokens import PLAIN_CHAT_TEMPLATE, collate
+from hf_moe.training.decoding import open_text
+from hf_moe.training.distributed import prepare_to_resume, sharding_options
+from hf_moe.training.recipe import Recipe
+from hf_moe.training.resuming import checkpoint_to_resume, claim_folder
+from hf_moe.training.router_rate import RouterLearningRate
+from hf_moe.training.settings import ModelSettings
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_MAX_LENGTH = 1024
+
+
+def run_recipe(recipe: Recipe) -> Trainer:
+    """Do the whole run, on every rank. Whatever can be refused is refused before the weights load."""
+    checkpoint = checkpoint_to_resume(recipe)
+    args = _training_arguments(recipe)
+    say = print if args.process_index == 0 else lambda _: None
+    folder, run = Path(args.output_dir), recipe.run
+    sharding = sharding_options(**dataclasses.asdict(recipe.parallel), resume=checkpoint)
+    repo_id = run.hub_model_id or folder.resolve().name
+    if run.push_to_hub:
+        check_access(repo_id, run.hub_token)
+
+    train_source, held_out_source = open_sources(recipe.data)
+    config = read_config(recipe.model.model_name_or_path, recipe.model.model_revision)
+    moe = _conversion(recipe, config)
+    tokenizer = _load_tokenizer(recipe.model, chats=isinstance(next(iter(train_source)), Chat))
+    max_length = _max_length(recipe.data.max_length, config)
+    train, held_out = prepare(train_source, held_out_source, tokenizer, recipe.data, max_length, args.seed)
+
+    set_seed(args.seed)
+    callbacks = [LoadBalancingCallback()]
+    if run.router_learning_rate is not None:
+        callbacks.append(RouterLearningRate(run.router_learning_rate))
+    trainer = Trainer(
+        _load_model(recipe.model, config, moe, sharding),
+        args,
+        data_collator=collate,
+        train_dataset=train,
+        eval_dataset=held_out,
+        processing_class=tokenizer,
+        callbacks=callbacks,
+    )
+    trainer.accelerator.wait_for_everyone()  # every rank has judged the folder as it was
+    if args.should_save:
+        claim_folder(recipe)
+    if checkpoint is not None:
+        say(f"Resuming from {checkpoint}.")
+        prepare_to_resume(trainer, checkpoint)
+    trainer.train(resume_from_checkpoint=checkpoint)
+    after = trainer.evaluate()["eval_loss"]
+    if not math.isfinite(after):
+        raise ValueError(f"training diverged (held-out loss {after}), so no model is saved. Lower learning_rate.")
+
+    _save(trainer, recipe, replace=run.overwrite or bool(run.resume_from_checkpoint))
+    before = [f"{log['eval_loss']:.3f} before, " for log in trainer.state.log_history if _is_baseline(log)]
+    say(f"Held-out loss: {''.join(before[:1])}{after:.3f} after. The model is in {folder}.")
+    if run.push_to_hub and args.process_index == 0:
+        options = {"private": run.hub_private_repo, "token": run.hub_token, "revision": run.hub_revision}
+        say(f"Uploaded to {push_folder(folder, repo_id, **options).repo_url}.")
+    return trainer
+
+
+def _training_arguments(recipe: Recipe) -> TrainingArguments:
+    chosen = dict(recipe.trainer)
+    on_cpu = chosen.get("use_cpu", not torch.accelerator.is_available())
+    precision_is_open = not chosen.get("fp16") and os.environ.get("ACCELERATE_MIXED_PRECISION") != "fp16"
+    defaults = {
+        "use_cpu": on_cpu,  # without it, ranks on the CPU do not join
+        "bf16": precision_is_open and not on_cpu and torch.cuda.is_available() and torch.cuda.is_bf16_supported(False),
+        "eval_on_start": True,
+        "logging_steps": 10,
+        "per_device_eval_batch_size": chosen.get("per_device_train_batch_size", 8),
+        "prediction_loss_only": True,
+        "save_total_limit": 2,
+    }
+    if recipe.data.dataset_streaming:
+        # Rank 0 would otherwise read for all and join their batches, which differ in length.
+        defaults["accelerator_config"] = {"dispatch_batches": False}
+    return TrainingArguments(recipe.run.output_dir, **defaults | chosen)
+
+
+def _conversion(recipe: Recipe, config: PreTrainedConfig) -> MoEConfig | None:
+    """How to convert the model, or None if it is an MoE already."""
+    family_of(config)  # refuses an unknown one
+    if auto_class(config) is not AutoModelForCausalLM:
+        raise ValueError(
+            f"{recipe.model.model_name_or_path} is a {config.architectures[0]}, and recipes train language models. "
+            "For another head, use convert_to_moe and Trainer."
+        )
+    if not hasattr(config, "moe"):
+        return recipe.moe_config
+    saved = MoEConfig.from_dict(config.moe).to_dict()
+    if changes := [f"{key}={saved[key]}, not {value}" for key, value in recipe.moe.items() if saved[key] != value]:
+        raise ValueError(
+            f"{recipe.model.model_name_or_path} is an MoE already, with {'; '.join(changes)}. "
+            "Remove those settings, or start from the dense model."
+        )
+    return None
+
+
+def _load_tokenizer(settings: ModelSettings, chats: bool) -> PreTrainedTokenizerBase:
+    tokenizer = load_tokenizer(settings.model_name_or_path, settings.model_revision)
+    if tokenizer is None:
+        raise FileNotFoundError(f"{settings.model_name_or_path} has no tokenizer. Save one beside the model.")
+    if settings.chat_template_path is not None:
+        tokenizer.chat_template = _read_chat_template(settings.chat_template_path)
+    elif chats and tokenizer.chat_template is None:
+        logger.warning("The tokenizer has no chat template, so it is given a plain one: 'User: ...\\nAssistant: ...'.")
+        tokenizer.chat_template = PLAIN_CHAT_TEMPLATE
+    return tokenizer
+
+
+def _read_chat_template(name: str) -> str:
+    path = Path(name).expanduser()
+    if path.is_file() or path.suffix in (".jinja", ".j2"):
+        with open_text(path) as file:
+            return file.read()
+    if template := getattr(load_tokenizer(name), "chat_template", None):
+        return template
+    raise ValueError(f"{name} has no chat template. Set chat_template_path to a chat model or a Jinja file.")
+
+
+def _max_length(chosen: int | None, config: PreTrainedConfig) -> int:
+    limit = config.max_position_embeddings
+    if chosen is not None and chosen > limit:
+        raise ValueError(f"max_length={chosen} is more than the model's {limit} positions. Lower it.")
+    return chosen or min(DEFAULT_MAX_LENGTH, limit)
+
+
+def _load_model(
+    settings: ModelSettings, config: PreTrainedConfig, moe: MoEConfig | None, sharding: dict[str, Any]
+) -> torch.nn.Module:
+    options = {
+        "revision": settings.model_revision,
+        "dtype": getattr(torch, settings.dtype),
+        "attn_implementation": settings.attn_implementation,
+    }
+    if moe is None:
+        return load_weights(settings.model_name_or_path, config, **options, **sharding)
+    return convert_to_moe(load_weights(settings.model_name_or_path, config, **options), moe, **sharding)
+
+
+def _save(trainer: Trainer, recipe: Recipe, replace: bool) -> None:
+    weights = trainer.accelerator.get_state_dict(trainer.model)  # a collective, where the weights are sharded
+    if trainer.args.should_save:
+        trainer.model.config.use_cache = True  # Trainer turns it off, and generation wants it
+        with model_folder(trainer.args.output_dir, overwrite=replace) as partial:
+            trainer.model.save_pretrained(partial, state_dict=weights)
+            trainer.processing_class.save_pretrained(partial)
+            trainer.state.save_to_json(partial / "trainer_state.json")
+        dataset = os.path.expanduser(recipe.data.dataset_name)
+        write_card(trainer.model, trainer.args.output_dir, dataset=dataset, note=recipe.run.card_note)
+    trainer.accelerator.wait_for_everyone()
+
+
+def _is_baseline(log: dict[str, float]) -> bool:
+    return "eval_loss" in log and log["step"] == 0

@@ -1,0 +1,182 @@
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
+
+from hf_moe import MoEConfig
+from hf_moe.cli import main
+from hf_moe.training.data.tokens import PLAIN_CHAT_TEMPLATE
+from tests.helpers import tiny_model, tiny_tokenizer
+from tests.stand_in_hub import TOKEN, stand_in_hub
+
+pytestmark = pytest.mark.filterwarnings("ignore:Routing has collapsed")  # the runs are tiny and hasty
+
+
+@pytest.fixture(autouse=True)
+def workspace(tmp_path, monkeypatch):
+    """The working directory, with a dense model that has no chat template, a text and a recipe."""
+    monkeypatch.chdir(tmp_path)
+    tiny_model("gpt2", resid_pdrop=0.1).save_pretrained("dense")
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = None
+    tokenizer.save_pretrained("dense")
+    (tmp_path / "text.txt").write_text("".join(f"{n} and {n} make {2 * n}.\n" for n in range(200)))
+    (tmp_path / "recipe.yaml").write_text(
+        "model_name_or_path: dense\ndataset_name: text.txt\noutput_dir: out\nmoe: {num_experts: 4}\nuse_cpu: true\n"
+        "max_length: 32\nmax_steps: 6\nsave_steps: 2\nlogging_steps: 2\nlearning_rate: 1e-2\n"
+    )
+    return tmp_path
+
+
+def train(*flags):
+    main(["train", "recipe.yaml", *flags])
+
+
+def history(folder, key):
+    log = json.loads((folder / "trainer_state.json").read_text())["log_history"]
+    return {entry["step"]: entry[key] for entry in log if key in entry}
+
+
+def same_weights(a, b):
+    a, b = load_file(f"{a}/model.safetensors"), load_file(f"{b}/model.safetensors")
+    return a.keys() == b.keys() and all(torch.equal(a[key], b[key]) for key in a)
+
+
+def interrupt(monkeypatch, *flags, at_step=5):
+    step = Trainer.training_step
+
+    def step_until_interrupted(trainer, *args, **kwargs):
+        if trainer.state.global_step == at_step:
+            raise KeyboardInterrupt
+        return step(trainer, *args, **kwargs)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
+        patch.setattr(Trainer, "training_step", step_until_interrupted)
+        train(*flags)
+
+
+def test_a_run_learns_and_leaves_a_whole_model(workspace, capsys):
+    train("--seed", "3", "--card_note", "A short run.")
+    out = workspace / "out"
+    held_out = history(out, "eval_loss")
+    assert held_out[6] < held_out[0] - 0.5
+    assert f"{held_out[0]:.3f} before, {held_out[6]:.3f} after" in capsys.readouterr().out
+    assert list(history(out, "load_balancing_loss")) == [2, 4, 6]
+    model = AutoModelForCausalLM.from_pretrained(out)
+    assert model.moe_config == MoEConfig(num_experts=4, seed=3)
+    assert model.config.use_cache
+    assert AutoTokenizer.from_pretrained(out).get_vocab() == tiny_tokenizer().get_vocab()
+    assert "A short run." in (out / "README.md").read_text()
+
+
+@pytest.mark.parametrize("streaming", ["false", "true"])
+def test_chats_give_a_base_model_a_template(workspace, streaming):
+    chats = [[{"role": "user", "content": str(n)}, {"role": "assistant", "content": "yes"}] for n in range(40)]
+    (workspace / "chats.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+    train("--dataset_name", "chats.jsonl", "--dataset_streaming", streaming, "--max_steps", "40", "--save_steps", "99")
+    model, tokenizer = AutoModelForCausalLM.from_pretrained("out"), AutoTokenizer.from_pretrained("out")
+    assert tokenizer.chat_template == PLAIN_CHAT_TEMPLATE
+    prompt = tokenizer.apply_chat_template([chats[20][0]], add_generation_prompt=True, return_tensors="pt")
+    answer = model.generate(**prompt, max_new_tokens=9)[0, prompt["input_ids"].shape[1] :]
+    assert tokenizer.decode(answer).endswith("yes<eos>")
+
+
+def test_repeating_an_interrupted_command_ends_with_the_unbroken_runs_weights(workspace, monkeypatch, capsys):
+    train("--output_dir", "unbroken")
+    interrupt(monkeypatch)
+    (workspace / "out/checkpoint-5").mkdir()  # as a kill while saving leaves it
+    train()
+    assert "Resuming from out/checkpoint-4" in capsys.readouterr().out
+    assert same_weights("out", "unbroken")
+
+
+def test_another_runs_checkpoints_are_neither_resumed_nor_lost_unasked(workspace, monkeypatch):
+    interrupt(monkeypatch)
+    with pytest.raises(SystemExit, match="differs in learning_rate.*--overwrite"):
+        train("--learning_rate", "1e-3")
+    with pytest.raises(SystemExit, match="other MoE settings"):
+        train("--num_experts", "2", "--resume_from_checkpoint")
+    assert sorted(path.name for path in workspace.glob("out/checkpoint-*")) == ["checkpoint-2", "checkpoint-4"]
+    train("--num_experts", "2", "--overwrite", "--max_steps", "1")
+    assert [path.name for path in workspace.glob("out/checkpoint-*")] == ["checkpoint-1"]
+
+
+def test_a_finished_model_is_replaced_only_when_asked_and_only_by_a_whole_one(workspace, monkeypatch):
+    train()
+    weights = workspace / "out/model.safetensors"
+    finished = weights.read_bytes()
+    with pytest.raises(SystemExit, match="already holds a model.*--overwrite"):
+        train()
+    interrupt(monkeypatch, "--overwrite", "--seed", "1")
+    assert weights.read_bytes() == finished
+    train("--resume_from_checkpoint", "--seed", "1", "--max_steps", "8")
+    assert weights.read_bytes() != finished
+    assert max(history(workspace / "out", "loss")) == 8
+
+
+def test_an_moe_trains_on_as_it_is(workspace):
+    train()
+    train("--model_name_or_path", "out", "--output_dir", "more")
+    before, after = (history(workspace / name, "eval_loss") for name in ("out", "more"))
+    assert after[0] == pytest.approx(before[6])
+    with pytest.raises(SystemExit, match="an MoE already, with num_experts=4, not 2"):
+        train("--model_name_or_path", "out", "--output_dir", "other", "--num_experts", "2")
+
+
+def test_dense_weights_freeze_and_routers_take_their_own_rate():
+    train("--freeze_dense", "--learning_rate", "0", "--output_dir", "still", "--max_steps", "2")
+    train("--freeze_dense", "--router_learning_rate", "0", "--max_steps", "2")
+    start, end = load_file("still/model.safetensors"), load_file("out/model.safetensors")
+    assert {key for key in start if not torch.equal(start[key], end[key])} == {k for k in start if ".experts." in k}
+
+
+def test_a_run_uploads_when_asked_and_checks_its_token_first(workspace):
+    with stand_in_hub(workspace / "home") as hub:
+        train("--output_dir", "kept", "--hub_token", TOKEN)
+        assert not hub.refs
+        with pytest.raises(SystemExit, match="token"):
+            train("--push_to_hub", "--hub_token", "hf_expired")
+        assert not (workspace / "out").exists()
+
+        train("--push_to_hub", "--hub_private_repo", "--hub_token", TOKEN, "--card_note", "A short run.")
+        uploaded = hub.files("me/out")
+    assert hub.private == {"me/out"}
+    assert uploaded["model.safetensors"] == (workspace / "out/model.safetensors").read_bytes()
+    assert "tokenizer.json" in uploaded
+    assert b"A short run." in uploaded["README.md"]
+    assert not any(name.startswith("checkpoint") for name in uploaded)
+    assert not any(TOKEN.encode() in path.read_bytes() for path in workspace.glob("out/**/*") if path.is_file())
+
+
+def test_a_diverged_run_leaves_no_model(workspace):
+    with pytest.raises(SystemExit, match="diverged"):
+        train("--learning_rate", "1e30", "--save_strategy", "no")
+    assert not (workspace / "out/config.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--dataset_name", "txet.txt"], "no file or folder txet.txt. Did you mean text.txt"),
+        (["--model_name_or_path", "./nowhere"], "no model's folder"),
+        (["--model_name_or_path", "bare"], "bare has no tokenizer"),
+        (["--model_name_or_path", "classifier"], "recipes train language models"),
+        (["--max_length", "300"], "more than the model's 256 positions"),
+        (["--layers", "7"], "7"),
+        (["--top_k", "5"], "top_k=5 exceeds"),
+        (["--output_dir", "dense"], "already holds a model"),
+        (["--output_dir", "text.txt"], "is a file"),
+        (["--resume_from_checkpoint"], "no complete checkpoint"),
+        (["--resume_from_checkpoint", "dense"], "not a complete checkpoint"),
+        (["--expert_parallel_size", "2"], "expert_parallel_size"),
+        (["--chat_template_path", "dense"], "has no chat template"),
+    ],
+)
+def test_a_mistake_is_one_message_and_writes_nothing(workspace, flags, message):
+    tiny_model().save_pretrained("bare")
+    tiny_model(head="classifier").save_pretrained("classifier")
+    with pytest.raises(SystemExit, match=f"hf-moe train: error: .*{message}"):
+        train(*flags)
+    assert not list(workspace.glob("out/*"))
