@@ -1,0 +1,88 @@
+"""Write one HTML page that shows where a model sends your texts, and how its training went.
+
+  hf-moe report smol-moe plays.txt maths.jsonl code.py --text "Bonjour à tous"
+
+Each file, folder, Hub data set or --text is one row of the comparison. If there is only one, its first texts are
+compared. The page needs no network and no other file.
+"""
+
+import argparse
+import os
+from collections.abc import Iterable
+from itertools import chain, islice
+from pathlib import Path
+
+from hf_moe.config import check_integer
+
+_TEXTS_OF_A_LONE_SOURCE = 6
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a converted model: a folder or a Hub id")
+    parser.add_argument("data", metavar="DATA", nargs="*", help="files, folders or Hub ids, as for `hf-moe train`")
+    parser.add_argument("--text", action="append", default=[], help="a text to compare; may be repeated")
+    parser.add_argument("-o", "--output", type=Path, default="report.html", help="default: %(default)s")
+    parser.add_argument("--overwrite", action="store_true", help="replace the output file")
+    for name, type_, default, meaning in [
+        ("dataset_text_field", str, None, "the column of text, where that is not clear"),
+        ("max_tokens", int, 4096, "how much of each DATA to read (default: %(default)s)"),
+        ("max_length", int, 512, "tokens that the model reads at once (default: %(default)s)"),
+        ("tokenizer", str, None, "a folder or a Hub id, if the model was saved without one"),
+        ("trainer_state", Path, None, "the trainer_state.json for the curves; by default the model's own"),
+        ("revision", str, None, "the model's branch, tag or commit on the Hub"),
+    ]:
+        spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
+        parser.add_argument(*spellings, type=type_, default=default, metavar="VALUE", help=meaning)
+
+
+def run(args: argparse.Namespace) -> None:
+    from hf_moe.models.checkpoints import load_moe, load_tokenizer, read_history
+    from hf_moe.models.measure import route, sizes_of
+    from hf_moe.reports.page import render_page
+
+    output = args.output.expanduser()
+    if output.is_dir() or (output.exists() and not args.overwrite):
+        raise FileExistsError(f"{output} exists. Choose another --output, or replace a file with --overwrite.")
+    check_integer("max_tokens", args.max_tokens, 1)
+    check_integer("max_length", args.max_length, 1)
+    sources = _sources(args)
+    history = args.trainer_state and read_history(args.trainer_state.expanduser())
+
+    model = load_moe(args.model, args.revision, device_map="auto")
+    tokenizer = load_tokenizer(args.tokenizer) if args.tokenizer else load_tokenizer(args.model, args.revision)
+    if tokenizer is None:
+        raise FileNotFoundError(f"{args.tokenizer or args.model} has no tokenizer. Name one with --tokenizer.")
+    routing = route(model, tokenizer, sources, args.max_tokens, args.max_length)
+
+    page = render_page(_short(args.model), sizes_of(model), routing, history or getattr(model, "log_history", ()))
+    output.parent.mkdir(parents=True, exist_ok=True)
+    output.write_text(page, encoding="utf-8", errors="replace")
+    print(f"Wrote {output}.")
+
+
+def _sources(args: argparse.Namespace) -> dict[str, Iterable[str]]:
+    from hf_moe.training.data import read_texts
+
+    if not args.data and not args.text:
+        raise ValueError("there is no text to route. Name a file after the model, or pass --text.")
+    # A page gets passed around, so it shows paths only where names alone would be the same.
+    names = [_short(data) for data in args.data]
+    names = [name if names.count(name) == 1 else data for name, data in zip(names, args.data, strict=True)]
+    sources: dict[str, Iterable[str]] = {
+        name: read_texts(data, args.dataset_text_field) for name, data in zip(names, args.data, strict=True)
+    }
+    typed = args.text
+    if len(sources) == 1 and not typed:
+        name, texts = sources.popitem()
+        texts = filter(str.strip, texts)
+        typed = list(islice(texts, _TEXTS_OF_A_LONE_SOURCE))
+        if rest := list(islice(texts, 1)):
+            sources[f"the rest of {name}"] = chain(rest, texts)
+        elif not typed:
+            sources[name] = []
+    return {f"{number}. {' '.join(text[:200].split())[:60]}": [text] for number, text in enumerate(typed, 1)} | sources
+
+
+def _short(name: str) -> str:
+    path = os.path.expanduser(name)
+    return os.path.basename(os.path.abspath(path)) if os.path.exists(path) else name

@@ -1,0 +1,115 @@
+"""The card of a saved model: gathering its facts, and putting it beside the weights."""
+
+import dataclasses
+import hashlib
+import os
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch.distributed as dist
+from huggingface_hub import ModelCard
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import httpx, validate_repo_id
+from transformers import PreTrainedModel
+
+from hf_moe.config import MoEConfig
+from hf_moe.folders import TOKENIZER_FILES, WEIGHT_FILES, files_matching
+from hf_moe.models.measure import load_on_own_text, sizes_of
+from hf_moe.reports.card import CARD, PLOT, Card, described_weights, render_card
+
+
+def write_card(
+    model: PreTrainedModel,
+    folder: str | os.PathLike[str],
+    *,
+    dataset: str | None = None,
+    note: str | None = None,
+    stock_class: str | None = None,
+) -> None:
+    """Write the card of `model` into the folder where it is saved, unless that holds a card by somebody else."""
+    folder = Path(folder)
+    if (text := read_card(folder)) is not None and described_weights(text) is None:
+        return
+    card = dataclasses.replace(describe(model, folder, dataset), note=note, stock_class=stock_class)
+    (folder / PLOT).unlink(missing_ok=True)
+    for name, content in render_card(card).items():
+        (folder / name).write_bytes(content)
+
+
+def read_card(folder: Path) -> str | None:
+    path = folder / CARD
+    return path.read_text(encoding="utf-8", errors="replace") if path.is_file() else None
+
+
+def describe(model: PreTrainedModel, folder: Path, dataset: str | None = None, tags: Sequence[str] = ()) -> Card:
+    """The facts of `model`, saved in `folder`. Its results are what `LoadBalancingCallback` has left on it."""
+    base = getattr(model.config, "base_model_name_or_path", None) or None
+    load, load_source = _load(model)
+    defaults = MoEConfig().to_dict() | {"num_experts": model.moe_config.num_experts, "top_k": model.moe_config.top_k}
+    return Card(
+        name=folder.name if folder.is_absolute() else folder.as_posix(),
+        weights=digest_of_weights(folder),
+        sizes=sizes_of(model),
+        task=_task(model),
+        settings={name: value for name, value in model.moe_config.to_dict().items() if value != defaults[name]},
+        has_tokenizer=any(files_matching(folder, TOKENIZER_FILES)),
+        tags=list(dict.fromkeys([*(model.model_tags or ()), *tags])),
+        base_model=base if _is_hub_id(base) else None,
+        license=_license(base) if base else {},
+        # A path would tell readers nothing but the layout of somebody's disk.
+        dataset=dataset and (dataset if _is_hub_id(dataset) else Path(dataset).resolve().name),
+        dataset_on_hub=_is_hub_id(dataset),
+        history=getattr(model, "log_history", None) or (),
+        load=load,
+        load_source=load_source,
+    )
+
+
+def digest_of_weights(folder: Path) -> str:
+    """By this a card knows whether the weights beside it are still those that it describes."""
+    digest = hashlib.sha256()
+    for path in files_matching(folder, WEIGHT_FILES):
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:12]
+
+
+def _task(model: PreTrainedModel) -> str:
+    if model.can_generate():
+        return "text-generation"
+    return "feature-extraction" if model.base_model is model else "text-classification"
+
+
+def _load(model: PreTrainedModel) -> tuple[np.ndarray | None, str]:
+    if (recorded := getattr(model, "expert_load", None)) is not None:
+        return np.array(recorded), "the last logged steps of training"
+    # One rank writes the card, and a sharded model cannot run on one rank.
+    if model.can_generate() and not dist.is_initialized():
+        return load_on_own_text(model), "a few hundred tokens of text that the model wrote itself"
+    return None, ""
+
+
+def _is_hub_id(name: str | None) -> bool:
+    try:
+        validate_repo_id(name or "")
+    except HFValidationError:
+        return False
+    return not os.path.exists(name or "")
+
+
+def _license(base: str) -> dict[str, str]:
+    """The licence in the base model's own card, on the Hub or in its folder."""
+    if not _is_hub_id(base) and not Path(base, CARD).is_file():
+        return {}
+    try:
+        metadata = ModelCard.load(base if _is_hub_id(base) else Path(base, CARD), ignore_metadata_errors=True).data
+    except (OSError, ValueError, httpx.HTTPError) as error:
+        warnings.warn(f"The card has no licence: that of {base} could not be read ({error}).", stacklevel=1)
+        return {}
+    found = {key: metadata.get(key) for key in ("license", "license_name", "license_link") if metadata.get(key)}
+    # A link such as "LICENSE" names a file that lies with the base model.
+    if "://" not in (link := found.pop("license_link", "")) and link and _is_hub_id(base):
+        link = f"https://huggingface.co/{base}/blob/main/{link}"
+    return (found | ({"license_link": link} if "://" in link else {})) if "license" in found else {}

@@ -1,0 +1,108 @@
+"""Opening the model that a command names, a folder or a Hub id, with errors for people."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub.errors import StrictDataclassError
+from safetensors import SafetensorError
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+from transformers.utils import cached_file
+
+from hf_moe.folders import TOKENIZER_FILES
+from hf_moe.reports.figures import LogHistory
+
+Name = str | os.PathLike[str]
+
+
+def locate(name: Name) -> str:
+    """`name` for `from_pretrained`, which would take a mistyped folder for a Hub id."""
+    name = os.path.expanduser(name)
+    if (name.startswith((".", "/")) or os.path.exists(name)) and not Path(name, "config.json").is_file():
+        raise FileNotFoundError(f"{name} is no model's folder: it has no config.json. Give a folder or a Hub id.")
+    return name
+
+
+def read_config(name: Name, revision: str | None = None) -> PreTrainedConfig:
+    try:
+        return AutoConfig.from_pretrained(locate(name), revision=revision, trust_remote_code=False)
+    except StrictDataclassError as error:
+        raise ValueError(f"The config.json of {name} is not valid. {error}") from error
+
+
+def auto_class(config: PreTrainedConfig) -> Any:
+    """The Auto class for the head that a model was saved with."""
+    architecture = (config.architectures or ["ForCausalLM"])[0]
+    if architecture.endswith(("ForCausalLM", "LMHeadModel")):
+        return AutoModelForCausalLM
+    if architecture.endswith("ForSequenceClassification"):
+        return AutoModelForSequenceClassification
+    if architecture.endswith("Model") and "DoubleHeads" not in architecture:
+        return AutoModel
+    raise ValueError(f"{architecture} is not supported. Use a causal language model, a classifier or a base model.")
+
+
+def load_weights(name: Name, config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
+    """Load a model under the head that it was saved with. On the CPU, its weights stay mapped from their files."""
+    try:
+        model, found = auto_class(config).from_pretrained(
+            locate(name), trust_remote_code=False, output_loading_info=True, ignore_mismatched_sizes=True, **options
+        )
+    except SafetensorError as error:
+        raise OSError(f"The weights of {name} are damaged ({error}). Save or download them again.") from error
+    if lost := sorted([*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])]):
+        raise ValueError(
+            f"{name} lacks {len(lost)} weights of the shapes in its config.json, such as {lost[0]}. "
+            "Save or download it again."
+        )
+    if extra := sorted(found["unexpected_keys"]):
+        raise ValueError(f"The config.json of {name} has no place for its weight {extra[0]}. Make the two agree.")
+    return model
+
+
+def load_moe(name: Name, revision: str | None = None, **options: Any) -> PreTrainedModel:
+    """Load a converted model, with the log of its training if that was saved beside it."""
+    config = read_config(name, revision)
+    if not hasattr(config, "moe"):
+        raise ValueError(
+            f"{name} is a stock {config.model_type} model. Name one that hf_moe has converted, "
+            "as `hf-moe train` and `hf-moe convert` do."
+        )
+    model = load_weights(name, config, revision=revision, **options)
+    if state := _find(name, "trainer_state.json", revision):
+        model.log_history = read_history(state)
+    return model
+
+
+def load_tokenizer(name: Name, revision: str | None = None) -> PreTrainedTokenizerBase | None:
+    """None if the model was saved without one. Transformers would then make up an empty tokenizer."""
+    if not any(_find(name, file, revision) for file in TOKENIZER_FILES if file.startswith(("tokenizer.", "vocab."))):
+        return None
+    return AutoTokenizer.from_pretrained(os.path.expanduser(name), revision=revision, trust_remote_code=False)
+
+
+def read_history(path: Name) -> LogHistory:
+    """The numbers in the log of a trainer_state.json."""
+    try:
+        log = json.loads(Path(path).read_bytes())["log_history"]
+        return [
+            {key: value for key, value in entry.items() if isinstance(value, int | float)}
+            | {"step": int(entry["step"])}
+            for entry in log
+        ]
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"{path} is not a state that Trainer wrote ({error!r}). Restore or remove it.") from error
+
+
+def _find(name: Name, file: str, revision: str | None) -> str | None:
+    return cached_file(os.path.expanduser(name), file, revision=revision, _raise_exceptions_for_missing_entries=False)

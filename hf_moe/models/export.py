@@ -1,0 +1,122 @@
+"""Writing a converted model as a stock Transformers MoE, and checking what was written."""
+
+import os
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from hf_moe.folders import WEIGHT_FILES, files_matching, model_folder
+from hf_moe.kernels import use_kernels
+from hf_moe.models.card import write_card
+from hf_moe.models.checkpoints import auto_class
+from hf_moe.models.measure import evaluating
+from hf_moe.models.stock_layouts import Target, stock_config, stock_weights, target_of
+
+TOLERANCE = 1e-4  # On the norm of the logits' difference over the norm of the logits, in float32.
+_PROBE_LENGTH = 64
+
+
+def export_model(
+    model: PreTrainedModel,
+    path: str | os.PathLike[str],
+    *,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+    dtype: torch.dtype | None = None,
+    overwrite: bool = False,
+) -> float:
+    """Write `model` as a stock Transformers checkpoint, which loads without hf_moe. `model` is left as it is.
+
+    Llama and Mistral become Mixtral, Qwen2 becomes Qwen2-MoE and Qwen3 becomes Qwen3-MoE. Low-rank experts are
+    expanded. The checkpoint is loaded back and compared with `model` before it appears at `path`.
+
+    Args:
+        tokenizer: Saved with the model, if given.
+        dtype: Round the weights to this after the check. By default nothing is rounded: the export has the model's
+            dtype, or float32 if its experts were expanded.
+        overwrite: Replace a model that `path` already holds.
+
+    Returns:
+        The relative difference of the two models' logits.
+
+    Raises:
+        ValueError: The stock architecture cannot express the model. The message names the settings in the way.
+    """
+    _check_whole(model)
+    target = target_of(model)
+    with model_folder(path, overwrite) as folder:
+        stock = _stock_model(model, target)
+        stock.save_pretrained(folder)  # This cuts the stacks into the key for each expert that other runtimes read.
+        error = _difference(model, type(stock).from_pretrained(folder, experts_implementation="eager"))
+        if not error <= TOLERANCE:
+            raise ValueError(
+                f"As {target.name}, the model's logits differ by {error:.2g}, where {TOLERANCE} is allowed, so nothing "
+                "was written. Look for weights that are not finite, and for hooks or modules added after conversion."
+            )
+        if dtype not in (None, stock.dtype):
+            for file in files_matching(folder, WEIGHT_FILES):
+                file.unlink()
+            stock.to(dtype).save_pretrained(folder)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(folder)
+    write_card(model, Path(path).expanduser(), stock_class=type(stock).__name__)
+    return error
+
+
+def _check_whole(model: PreTrainedModel) -> None:
+    if hasattr(model, "peft_config") and any("lora_" in name for name, _ in model.named_parameters()):
+        raise ValueError("The model has PEFT adapters. Merge them first: export_model(model.merge_and_unload(), path).")
+    if not hasattr(model, "moe_config"):
+        raise ValueError(f"{type(model).__name__} has no hf_moe experts. Export what convert_to_moe returned.")
+    if any(isinstance(weight, DTensor) or weight.is_meta for weight in model.parameters()):
+        raise ValueError("The model is sharded or offloaded. Save it, and run `hf-moe export` on the folder.")
+
+
+def _stock_model(model: PreTrainedModel, target: Target) -> PreTrainedModel:
+    config = stock_config(model, target)
+    with torch.device("meta"):
+        stock = auto_class(config).from_config(config)
+    stock.load_state_dict(stock_weights(model, config), assign=True)
+    stock.tie_weights()
+    if model.can_generate():
+        stock.generation_config = model.generation_config
+    return stock.float() if model.moe_config.expert_rank else stock
+
+
+def _difference(model: PreTrainedModel, stock: PreTrainedModel) -> float:
+    length = min(_PROBE_LENGTH, model.config.max_position_embeddings)
+    ids = torch.randint(model.config.vocab_size, (1, length), generator=torch.Generator().manual_seed(0))
+    # `model.bfloat16()` rounds the rotary frequencies, which no checkpoint holds.
+    stock.base_model.rotary_emb.to(model.base_model.rotary_emb.inv_freq.dtype)
+    ours, theirs = _float32_output(model, ids), _float32_output(stock, ids)
+    return ((theirs - ours).norm() / ours.norm()).item()
+
+
+def _float32_output(model: PreTrainedModel, ids: Tensor) -> Tensor:
+    """In 16 bits, rounding changes which experts are chosen and would hide a real fault. So widen a part at a time."""
+    narrow: dict[nn.Parameter, Tensor] = {}
+
+    def widen(part: nn.Module, *_: object) -> None:
+        for weight in part.parameters():
+            narrow[weight], weight.data = weight.data, weight.data.float()
+
+    def restore(*_: object) -> None:
+        while narrow:
+            weight, data = narrow.popitem()
+            weight.data = data
+
+    trunk = model.base_model
+    head = [] if trunk is model else [child for child in model.children() if child is not trunk]
+    parts = [trunk.embed_tokens, *trunk.layers, trunk.norm, *head]
+    hooks = [part.register_forward_pre_hook(widen) for part in parts]
+    hooks += [part.register_forward_hook(restore) for part in parts]
+    try:
+        with evaluating(model), use_kernels("torch"):
+            # Not `model(...)`: after mixed-precision training that is wrapped in autocast.
+            return type(model).forward(model, ids.to(model.device), use_cache=False)[0].cpu()
+    finally:
+        restore()
+        for hook in hooks:
+            hook.remove()

@@ -1,0 +1,186 @@
+"""Uploading a model to the Hub in one commit, so that a failure leaves the repository as it was."""
+
+import dataclasses
+import json
+import logging
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import (
+    CommitInfo,
+    CommitOperationAdd,
+    CommitOperationDelete,
+    HfApi,
+    ModelCard,
+    ModelCardData,
+    get_token,
+)
+from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.utils import httpx, validate_repo_id
+from transformers import PreTrainedModel
+
+from hf_moe.folders import CONFIG_FILES, TOKENIZER_FILES, WEIGHT_FILES, files_matching
+from hf_moe.models.card import describe, digest_of_weights, read_card
+from hf_moe.models.checkpoints import load_moe, read_config
+from hf_moe.reports.card import CARD, PLOT, Card, described_weights, renamed, render_card
+
+logger = logging.getLogger(__name__)
+
+Token = str | bool | None
+# A list of what goes up, rather than of what stays: an output folder may hold data, logs and optimiser states.
+_UPLOADED = (*CONFIG_FILES, *WEIGHT_FILES, *TOKENIZER_FILES, "trainer_state.json", "LICEN[CS]E*", "NOTICE*")
+_IMAGES = ("*.png", "*.jpg", "*.jpeg", "*.gif", "*.svg", "*.webp")
+
+
+def check_access(repo_id: str, token: Token = None) -> None:
+    """Raise unless the Hub knows the token and it may write. This creates nothing, so call it before long work."""
+    _check_request(repo_id, token)
+    with _explained(repo_id):
+        account = HfApi(token=token).whoami()
+    if account.get("auth", {}).get("accessToken", {}).get("role") == "read":
+        raise PermissionError(f"The token may only read, so it cannot push {repo_id}. Log in with a write token.")
+
+
+def push_model(
+    model: PreTrainedModel,
+    repo_id: str,
+    *,
+    token: Token = None,
+    max_shard_size: int | str = "50GB",
+    tags: str | Sequence[str] | None = None,
+    **options: Any,
+) -> CommitInfo | None:
+    """`model.push_to_hub`: the stock method's arguments, and our card. `options` are `_push`'s."""
+    _check_request(repo_id, token)
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        model.save_pretrained(folder, max_shard_size=max_shard_size)
+        if not (folder / "config.json").exists():
+            return None  # Another rank has the files.
+        tags = [tags] if isinstance(tags, str) else tags or ()
+        return _push(folder, repo_id, lambda: describe(model, folder, tags=tags), token=token, tags=tags, **options)
+
+
+def push_folder(folder: str | os.PathLike[str], repo_id: str, *, token: Token = None, **options: Any) -> CommitInfo:
+    """Upload a saved model with its tokenizer and card, changing nothing in `folder`. `options` are `_push`'s."""
+    path = Path(folder).expanduser()
+    if not (path / "config.json").is_file() or not files_matching(path, WEIGHT_FILES):
+        raise FileNotFoundError(f"{path} holds no model. Name the folder with config.json and model.safetensors.")
+    if not hasattr(config := read_config(path), "moe") and not (path / CARD).is_file():
+        raise ValueError(f"{path} holds a stock {config.model_type} model with no card. Upload it with `hf upload`.")
+    _check_request(repo_id, token)
+    return _push(path, repo_id, lambda: describe(load_moe(path), path), token=token, **options)
+
+
+def _push(
+    folder: Path,
+    repo_id: str,
+    facts: Callable[[], Card],
+    *,
+    token: Token,
+    private: bool | None = None,
+    revision: str | None = None,
+    create_pr: bool = False,
+    commit_message: str | None = None,
+    commit_description: str | None = None,
+    replace_card: bool = False,
+    tags: Sequence[str] = (),
+) -> CommitInfo:
+    api = HfApi(token=token, library_name="hf_moe")
+    files: dict[str, Path | bytes] = {path.relative_to(folder).as_posix(): path for path in _model_files(folder)}
+    with _explained(repo_id):
+        repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+        if private and not api.model_info(repo_id).private:
+            raise ValueError(f"{repo_id} exists and is public, but private was asked for. Choose another name.")
+        if revision and not revision.startswith("refs/pr") and not create_pr:
+            api.create_branch(repo_id, branch=revision, exist_ok=True)
+        remote = api.list_repo_files(repo_id, revision=revision)
+        remote_card = None
+        if CARD in remote:
+            remote_card = Path(api.hf_hub_download(repo_id, CARD, revision=revision)).read_text("utf-8", "replace")
+
+    card = read_card(folder)
+    if card and _is_theirs(card) and not replace_card:
+        logger.warning(f"Uploading your own {CARD} as the card.")
+        files |= {image.name: image for image in files_matching(folder, _IMAGES) if image.name in card}
+        files[CARD] = folder / CARD
+    elif remote_card and _is_theirs(remote_card) and not replace_card:
+        logger.warning(f"Keeping the card that {repo_id} has, since hf_moe did not write it or it was edited.")
+        files |= _tagged(remote_card, tags)
+    elif card and described_weights(card) == digest_of_weights(folder):
+        files |= {plot.name: plot for plot in folder.glob(PLOT)} | {CARD: renamed(card, repo_id).encode()}
+    else:
+        has_tokenizer = any(name in TOKENIZER_FILES for name in [*files, *remote])
+        files |= render_card(dataclasses.replace(facts(), name=repo_id, has_tokenizer=has_tokenizer))
+
+    # An old model.safetensors would be loaded in place of new shards.
+    stale = [name for name in remote if name not in files and any(fnmatch(name, kind) for kind in WEIGHT_FILES)]
+    with _explained(repo_id):
+        return api.create_commit(
+            repo_id,
+            [*(CommitOperationAdd(*file) for file in files.items()), *map(CommitOperationDelete, stale)],
+            commit_message=commit_message or "Upload model",
+            commit_description=commit_description,
+            revision=revision,
+            create_pr=create_pr,
+        )
+
+
+def _model_files(folder: Path) -> Iterator[Path]:
+    auto_map = json.loads((folder / "config.json").read_bytes()).get("auto_map", {})
+    stubs = {f"{target.split('.')[0]}.py" for target in auto_map.values()}
+    for path in files_matching(folder, (*_UPLOADED, *stubs)):
+        yield from sorted(path.iterdir()) if path.is_dir() else [path]
+
+
+def _is_theirs(card: str) -> bool:
+    """Whether a person may have written in this card: it is neither ours nor the form that a tokenizer's push leaves."""
+    description = (
+        "This is the model card of a 🤗 transformers model that has been pushed on the Hub. "
+        "This model card has been automatically generated."
+    )
+    blank = ModelCard.from_template(ModelCardData(tags=[], library_name="transformers"), model_description=description)
+    return described_weights(card) is None and card.split() not in ([], blank.content.split())
+
+
+def _tagged(text: str, tags: Sequence[str]) -> dict[str, bytes]:
+    if not tags:
+        return {}
+    card = ModelCard(text)
+    card.data.tags = list(dict.fromkeys([*(card.data.tags or ()), *tags]))
+    return {CARD: card.content.encode()}
+
+
+def _check_request(repo_id: str, token: Token) -> None:
+    validate_repo_id(repo_id)
+    if not (get_token() if token in (None, True) else token):
+        raise PermissionError(f"Pushing {repo_id} needs a Hub token. Run `hf auth login`, or set HF_TOKEN.")
+
+
+@contextmanager
+def _explained(repo_id: str) -> Iterator[None]:
+    """Turn the client's failures into errors that say what happened and what to do."""
+    try:
+        yield
+    except (httpx.HTTPError, RuntimeError) as error:
+        # The client wraps the failed upload of a large file in a RuntimeError.
+        cause = error.__cause__ if isinstance(error.__cause__, httpx.HTTPError) else error
+        if not isinstance(error, HfHubHTTPError) and not isinstance(cause, HfHubHTTPError):
+            raise ConnectionError(
+                f"The connection to the Hub failed while pushing {repo_id} ({cause}). Your model is untouched, and "
+                "the repository never holds a part of one. Push again."
+            ) from error
+        refusal = error if isinstance(error, HfHubHTTPError) else cause
+        status = refusal.response.status_code
+        reason = refusal.server_message or refusal.response.reason_phrase
+        advice = {
+            401: "Log in again with `hf auth login`, or correct HF_TOKEN.",
+            403: "Use a token that may write, and a name under your own account or organisation.",
+        }.get(status, "Push again once that is resolved.")
+        kind = PermissionError if status in (401, 403) else OSError
+        raise kind(f"The Hub refused {repo_id} ({status}: {reason}). Your model is untouched. {advice}") from error

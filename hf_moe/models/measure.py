@@ -1,0 +1,125 @@
+"""Measuring a converted model for reports and cards: its size, and where it sends tokens."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from hf_moe.reports.figures import Routing, Sizes, Source
+
+SAMPLE_TOKENS = 200
+TYPICAL_TOKENS = 8
+
+
+def sizes_of(model: PreTrainedModel) -> Sizes:
+    """Works on the meta device too."""
+    config, layers = model.moe_config, model.moe_layers()
+    total = sum(parameter.numel() for parameter in model.parameters())
+    # What all experts share, such as the base of low-rank ones, lies in child modules.
+    routed = sum(p.numel() for layer in layers.values() for p in layer.experts.parameters(recurse=False))
+    idle = routed // config.num_experts * (config.num_experts - config.top_k)
+    return Sizes(list(layers), config.num_experts, config.top_k, total, total - idle)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Run `model` in eval mode without gradients, and leave each of its modules in the mode it had."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        with torch.no_grad():
+            model.eval()
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def route(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    sources: Mapping[str, Iterable[str]],
+    max_tokens: int = 4096,
+    max_length: int = 512,
+) -> Routing:
+    """Read up to `max_tokens` of each named source's texts, `max_length` at a time."""
+    max_length = min(max_length, model.config.max_position_embeddings)
+    num_experts = model.moe_config.num_experts
+    measured, all_ids, first_choices = [], [], []
+    with evaluating(model):
+        for name, texts in sources.items():
+            ids, pieces, choices = [], [], []
+            with tqdm(desc=f"Routing {name[:32]}", total=max_tokens, unit="token", leave=False, disable=None) as bar:
+                for text_ids, text_pieces in _tokenize(texts, tokenizer, max_tokens):
+                    ids += text_ids
+                    pieces += text_pieces
+                    for window in torch.tensor([text_ids]).split(max_length, dim=1):
+                        choices.append(_choices(model, window))
+                        bar.update(window.shape[1])
+            if not ids:
+                raise ValueError(f"{name!r} holds no text. Give a file or a string that does.")
+            chosen = np.concatenate(choices, axis=1)
+            sample = pieces[:SAMPLE_TOKENS]
+            measured.append(Source(name, len(ids), _count(chosen, num_experts), sample, chosen[:, : len(sample), 0]))
+            all_ids += ids
+            first_choices.append(chosen[..., 0])
+    words = {token: _visible(tokenizer.decode([token])) for token in set(all_ids)}
+    text = [words[token] for token in all_ids]
+    return Routing(measured, [_typical(text, layer, num_experts) for layer in np.concatenate(first_choices, axis=1)])
+
+
+def load_on_own_text(model: PreTrainedModel, rows: int = 16, length: int = 24) -> np.ndarray:
+    """(L, E): the load on text that a language model writes itself, which takes neither data nor a tokenizer."""
+    length = min(length, model.config.max_position_embeddings)
+    gpus = [model.device] if model.device.type == "cuda" else []
+    with evaluating(model), torch.random.fork_rng(gpus):
+        for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu.index] for gpu in gpus)):
+            generator.manual_seed(0)
+        first = torch.randint(model.config.vocab_size, (rows, 1), device=model.device)
+        sampling = {"do_sample": True, "num_beams": 1, "use_cache": True, "remove_invalid_values": True}
+        new_tokens = {"min_new_tokens": length - 1, "max_new_tokens": length - 1, "pad_token_id": 0}
+        ids = model.generate(first, attention_mask=torch.ones_like(first), **sampling, **new_tokens)
+        return _count(_choices(model, ids), model.moe_config.num_experts)
+
+
+def _tokenize(
+    texts: Iterable[str], tokenizer: PreTrainedTokenizerBase, budget: int
+) -> Iterator[tuple[list[int], list[str]]]:
+    """Each text's ids, and the text cut at their borders. A character split over tokens goes to the first of them."""
+    for text in filter(str.strip, texts):
+        text = text[: 32 * budget]  # Enough for the budget, without tokenizing a whole book.
+        encoded = tokenizer(text, return_offsets_mapping=True, truncation=True, max_length=budget)
+        ends = np.maximum.accumulate([0, *(end for _, end in encoded.offset_mapping)])
+        if pieces := [text[start:end] for start, end in pairwise(ends)]:
+            pieces[-1] += "" if text.endswith("\n") else "\n"
+            yield encoded.input_ids, pieces
+        if (budget := budget - len(pieces)) <= 0:
+            return
+
+
+def _choices(model: PreTrainedModel, input_ids: Tensor) -> np.ndarray:
+    """(L, T, k): each token's experts, best first; E where one was dropped."""
+    model.base_model(input_ids.to(model.device), use_cache=False)
+    return np.stack([layer.routing.index.cpu().numpy() for layer in model.moe_layers().values()])
+
+
+def _count(choices: np.ndarray, num_experts: int) -> np.ndarray:
+    return np.stack([np.bincount(layer.ravel(), minlength=num_experts + 1)[:-1] for layer in choices])
+
+
+def _typical(words: list[str], experts: np.ndarray, num_experts: int) -> list[list[str]]:
+    # Loyalty alone would favour words seen once, and frequency alone would put "the" everywhere.
+    frequency, pairs = Counter(words), Counter(zip(experts.tolist(), words, strict=True))
+    typical: list[list[str]] = [[] for _ in range(num_experts + 1)]
+    for expert, word in sorted(pairs, key=lambda pair: -(pairs[pair] ** 2.5) / frequency[pair[1]] ** 2):
+        typical[expert].append(word)
+    return [found[:TYPICAL_TOKENS] for found in typical[:-1]]
+
+
+def _visible(token: str) -> str:
+    return token.strip() or token.translate(str.maketrans("\n\t\r ", "↵⇥↵·"))

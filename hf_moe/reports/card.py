@@ -1,0 +1,134 @@
+"""The model card, and telling a card of ours from one that a person has written or edited."""
+
+import hashlib
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from huggingface_hub import EvalResult, ModelCardData
+from jinja2 import Environment, StrictUndefined
+
+from hf_moe.reports.figures import LogHistory, Sizes, curve, held_out_losses, perplexity, shares, short_count
+from hf_moe.resources import resource
+
+CARD, PLOT = "README.md", "expert_load.png"
+
+_AUTO_CLASSES = {
+    "text-generation": "AutoModelForCausalLM",
+    "text-classification": "AutoModelForSequenceClassification",
+    "feature-extraction": "AutoModel",
+}
+_LAST_LOGGED = {
+    "lm_loss": "Training loss",
+    "load_balancing_loss": "Balance loss (1 is even)",
+    "eval_accuracy": "Held-out accuracy",
+}
+_SEAL = "<!-- hf_moe rewrites this card until you edit it. weights:{} text:{} -->\n"
+_SEALED = re.compile(
+    r"(?P<text>.*)" + _SEAL.strip().format(r"(?P<weights>\w+)", r"(?P<digest>\w+)") + r"\s*", re.DOTALL
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Card:
+    """What a card says."""
+
+    name: str  # What `from_pretrained` takes.
+    weights: str  # A digest of the weights that the card describes.
+    sizes: Sizes
+    task: str = "text-generation"
+    settings: Mapping[str, object] = field(default_factory=dict)
+    stock_class: str | None = None  # Set for an export.
+    has_tokenizer: bool = True
+    tags: Sequence[str] = ()
+    base_model: str | None = None
+    license: Mapping[str, str] = field(default_factory=dict)  # The base model's `license*` metadata.
+    dataset: str | None = None
+    dataset_on_hub: bool = False
+    note: str | None = None
+    history: LogHistory = ()
+    load: np.ndarray | None = None  # (L, E): assignments
+    load_source: str = ""
+
+
+def render_card(card: Card) -> dict[str, bytes]:
+    """The card and its plot, by file name."""
+    environment = Environment(undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    environment.filters["short"] = short_count
+    title = f"{(card.base_model or 'A model').split('/')[-1]} with {card.sizes.num_experts} experts"
+    text = environment.from_string(resource("model_cards/template.md").read_text(encoding="utf-8")).render(
+        card=card,
+        sizes=card.sizes,
+        title=title,
+        metadata=_metadata(card, title).to_yaml(),
+        auto_class=_AUTO_CLASSES[card.task],
+        name_line=_name_line(card.name),
+        steps=max((entry["step"] for entry in card.history), default=0),
+        results=list(_results(card)),
+        busiest=None if card.load is None else shares(card.load).max() * card.sizes.num_experts,
+        plot=PLOT,
+    )
+    files = {CARD: _seal(text, card.weights).encode()}
+    if card.load is not None:
+        from hf_moe.reports.plots import load_png  # matplotlib would slow `import hf_moe`
+
+        files[PLOT] = load_png(card.load, card.sizes.layers)
+    return files
+
+
+def described_weights(text: str) -> str | None:
+    """`Card.weights` of an unedited card of ours. None means that the text is somebody's own."""
+    sealed = _SEALED.fullmatch(text)
+    return sealed["weights"] if sealed and sealed["digest"] == _digest(sealed["text"]) else None
+
+
+def renamed(text: str, name: str) -> str:
+    """An unedited card of ours, with a snippet that loads the model from `name`."""
+    sealed = _SEALED.fullmatch(text.replace("\r\n", "\n"))
+    assert sealed is not None
+    return _seal(re.sub(r"(?m)^name = .*$", lambda _: _name_line(name), sealed["text"]), sealed["weights"])
+
+
+def _name_line(name: str) -> str:
+    return f"name = {json.dumps(name, ensure_ascii=False)}"
+
+
+def _seal(text: str, weights: str) -> str:
+    return f"{text.rstrip()}\n\n{_SEAL.format(weights, _digest(text))}"
+
+
+def _digest(text: str) -> str:
+    # Without the white space, since git and the Hub's client change line ends and the like.
+    return hashlib.sha256("".join(text.lstrip("\ufeff").split()).encode()).hexdigest()[:12]
+
+
+def _results(card: Card) -> Iterator[tuple[str, int, float]]:
+    for name, losses in held_out_losses(card.history).items():
+        ends = sorted({min(losses), max(losses)})
+        yield from ((f"{name.capitalize()} loss", step, losses[step]) for step in ends)
+        if card.task == "text-generation":
+            yield from ((f"{name.capitalize()} perplexity", step, perplexity(losses[step])) for step in ends)
+    for key, name in _LAST_LOGGED.items():
+        if values := curve(card.history, key):
+            yield name, max(values), values[max(values)]
+
+
+def _metadata(card: Card, title: str) -> ModelCardData:
+    results = None
+    if card.dataset and (losses := curve(card.history, "eval_loss")) and math.isfinite(loss := losses[max(losses)]):
+        results = [
+            EvalResult(card.task, card.dataset, card.dataset, "loss", round(loss, 4), metric_name="Held-out loss")
+        ]
+    return ModelCardData(
+        library_name="transformers",
+        pipeline_tag=card.task,
+        tags=list(card.tags),
+        base_model=card.base_model,
+        datasets=[card.dataset] if card.dataset_on_hub else None,
+        eval_results=results,
+        model_name=title if results else None,
+        **card.license,
+    )
