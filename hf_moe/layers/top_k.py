@@ -110,10 +110,10 @@ class TopKRouter(Router):
 
     def enforce_capacity(self, routing: Routing, mask: Tensor | None) -> Routing:
         factor = self.capacity_factor if self.training else self.eval_capacity_factor or self.capacity_factor
-        if factor is None:
+        if factor is None or factor * self.top_k >= self.num_experts:  # each expert has room for every token
             return routing
-        # In millionths, so that the host and the device round alike. A factor of E has room for everything.
-        per_token = round(min(factor, self.num_experts) * routing.index.shape[1] * 10**6)
+        # In millionths, so that the host and the device round alike.
+        per_token = round(factor * routing.index.shape[1] * 10**6)
         tokens = routing.index.shape[0] if mask is None else mask.sum()
         slots = per_token * tokens // (self.num_experts * 10**6)
         capacity = slots.clamp(min=1) if isinstance(slots, Tensor) else max(slots, 1)

@@ -1,0 +1,102 @@
+"""What a merge starts from: models and LoRA adapters, in memory or on disk, as plain dense models that match."""
+
+import copy
+import os
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from safetensors import SafetensorError
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.utils import find_adapter_config_file, is_peft_available
+
+from hf_moe.models.checkpoints import load_weights, read_config
+from hf_moe.models.families import family_of
+from hf_moe.models.modeling import MoEModel
+
+Source = nn.Module | str | os.PathLike[str]
+
+# Fields of a config that fine-tunes of one base may differ in, as they do not change what a layer computes.
+_HARMLESS = re.compile(r".*(drop|dropout|token_id)|use_cache|initializer_range|summary_.*")
+
+
+class Dense(NamedTuple):
+    name: str
+    model: PreTrainedModel
+
+
+def open_source(source: Source, place: str, base: Dense | None = None) -> Dense:
+    """Return `source`, which is left as it was, as a dense model. An adapter on disk is applied to `base`, if given."""
+    model: Any = source
+    if isinstance(source, str | os.PathLike):
+        place = os.path.expanduser(source)
+        model = _apply_adapter(place, base) if is_adapter(place) else load_weights(place, read_config(place))
+    elif hasattr(source, "merge_and_unload"):
+        model = copy.deepcopy(model).merge_and_unload()
+    if not isinstance(model, PreTrainedModel) or isinstance(model, MoEModel) or hasattr(model, "hf_quantizer"):
+        raise ValueError(
+            f"{place} is a {type(model).__name__}, which cannot be merged. Give a dense, unquantised Transformers "
+            "model or a LoRA adapter."
+        )
+    family_of(model.config)
+    return Dense(place, model)
+
+
+def is_adapter(name: str) -> bool:
+    is_missing_folder = name.startswith((".", "/")) and not os.path.isdir(name)  # not to be taken for a Hub id
+    return not is_missing_folder and find_adapter_config_file(name) is not None
+
+
+def base_of_adapter(name: str) -> str:
+    if not is_peft_available():
+        raise ImportError(f"{name} is a PEFT adapter. Reading it needs `pip install peft`.")
+    from peft import PeftConfig
+
+    try:
+        config = PeftConfig.from_pretrained(name)
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise ValueError(f"The adapter_config.json of {name} is unreadable ({error}). Save it again.") from error
+    if config.peft_type != "LORA":
+        raise ValueError(f"{name} is a {config.peft_type} adapter. Only LoRA adapters can be merged.")
+    return config.base_model_name_or_path
+
+
+def check_alike(sources: Sequence[Dense]) -> None:
+    """Raise unless all have the first one's class, vocabulary size, settings and weight shapes."""
+    first, *others = sources
+    expected = _description(first.model)
+    for other in others:
+        found = _description(other.model)
+        for key in expected | found:
+            if expected.get(key) != found.get(key):
+                raise ValueError(
+                    f"{other.name} has {key}={found.get(key)}, but {first.name} has {key}={expected.get(key)}. "
+                    "Only fine-tunes of one base, with one vocabulary, can be merged."
+                )
+
+
+def _apply_adapter(name: str, base: Dense | None) -> PreTrainedModel:
+    own_base = base_of_adapter(name)
+    if base is None and not own_base:
+        raise ValueError(f"The adapter {name} does not name its base model. Give it as base.")
+    from peft import PeftModel, get_peft_model_state_dict, load_peft_weights
+
+    base_name, model = open_source(own_base, "base") if base is None else (base.name, copy.deepcopy(base.model))
+    try:
+        adapted, stored = PeftModel.from_pretrained(model, name), load_peft_weights(name, device="cpu")
+    except (RuntimeError, ValueError, SafetensorError) as error:
+        raise ValueError(f"The adapter {name} cannot be applied to {base_name}: {str(error)[:300]}") from error
+    # PEFT passes over weights that it has no place for, and only warns of those that it lacks.
+    places = get_peft_model_state_dict(adapted, save_embedding_layers=False)
+    if unmatched := sorted(key for key in places.keys() ^ stored.keys() if "lora_" in key):
+        raise ValueError(f"The adapter {name} and {base_name} differ at {unmatched[0]}. Give the adapter's own base.")
+    return adapted.merge_and_unload()
+
+
+def _description(model: PreTrainedModel) -> dict[str, Any]:
+    config = model.config
+    fields = type(config)().to_dict().keys() - PreTrainedConfig().to_dict().keys()
+    settings = {name: getattr(config, name) for name in sorted(fields) if not _HARMLESS.fullmatch(name)}
+    shapes = {name: tuple(weight.shape) for name, weight in model.named_parameters()}
+    return {"class": type(model).__name__, "vocab_size": config.vocab_size, **settings, **shapes}
