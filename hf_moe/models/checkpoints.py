@@ -2,11 +2,13 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub.errors import StrictDataclassError
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from transformers import (
     AutoConfig,
     AutoModel,
@@ -19,7 +21,7 @@ from transformers import (
 )
 from transformers.utils import cached_file
 
-from hf_moe.folders import TOKENIZER_FILES
+from hf_moe.folders import TOKENIZER_FILES, WEIGHT_FILES, files_matching
 from hf_moe.reports.figures import LogHistory
 
 Name = str | os.PathLike[str]
@@ -54,12 +56,10 @@ def auto_class(config: PreTrainedConfig) -> Any:
 
 def load_weights(name: Name, config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
     """Load a model under the head that it was saved with. On the CPU, its weights stay mapped from their files."""
-    try:
+    with _damage_explained(name):
         model, found = auto_class(config).from_pretrained(
             locate(name), trust_remote_code=False, output_loading_info=True, ignore_mismatched_sizes=True, **options
         )
-    except SafetensorError as error:
-        raise OSError(f"The weights of {name} are damaged ({error}). Save or download them again.") from error
     if lost := sorted([*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])]):
         raise ValueError(
             f"{name} lacks {len(lost)} weights of the shapes in its config.json, such as {lost[0]}. "
@@ -68,6 +68,18 @@ def load_weights(name: Name, config: PreTrainedConfig, **options: Any) -> PreTra
     if extra := sorted(found["unexpected_keys"]):
         raise ValueError(f"The config.json of {name} has no place for its weight {extra[0]}. Make the two agree.")
     return model
+
+
+def check_whole(folder: Path) -> None:
+    """Raise unless `folder` has a config and every file of its weights, to the last byte. This loads no weight."""
+    if not (folder / "config.json").is_file() or not files_matching(folder, WEIGHT_FILES):
+        raise FileNotFoundError(f"{folder} holds no model. Name the folder with config.json and model.safetensors.")
+    files = set(folder.glob("model*.safetensors"))
+    with _damage_explained(folder):
+        if (index := folder / "model.safetensors.index.json").exists() and folder / "model.safetensors" not in files:
+            files |= {folder / shard for shard in json.loads(index.read_bytes())["weight_map"].values()}
+        for file in files:
+            safe_open(file, "pt")
 
 
 def load_moe(name: Name, revision: str | None = None, **options: Any) -> PreTrainedModel:
@@ -102,6 +114,14 @@ def read_history(path: Name) -> LogHistory:
         ]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is not a state that Trainer wrote ({error!r}). Restore or remove it.") from error
+
+
+@contextmanager
+def _damage_explained(name: Name) -> Iterator[None]:
+    try:
+        yield
+    except (SafetensorError, json.JSONDecodeError) as error:
+        raise OSError(f"The weights of {name} are damaged ({error}). Save or download them again.") from error
 
 
 def _find(name: Name, file: str, revision: str | None) -> str | None:

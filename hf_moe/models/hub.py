@@ -1,7 +1,6 @@
 """Uploading a model to the Hub in one commit, so that a failure leaves the repository as it was."""
 
 import dataclasses
-import json
 import logging
 import os
 import tempfile
@@ -26,14 +25,23 @@ from transformers import PreTrainedModel
 
 from hf_moe.folders import CONFIG_FILES, TOKENIZER_FILES, WEIGHT_FILES, files_matching
 from hf_moe.models.card import describe, digest_of_weights, read_card
-from hf_moe.models.checkpoints import load_moe, read_config
+from hf_moe.models.checkpoints import check_whole, load_moe, read_config
+from hf_moe.models.configuration import STUB_NAME
 from hf_moe.reports.card import CARD, PLOT, Card, described_weights, renamed, render_card
 
 logger = logging.getLogger(__name__)
 
 Token = str | bool | None
 # A list of what goes up, rather than of what stays: an output folder may hold data, logs and optimiser states.
-_UPLOADED = (*CONFIG_FILES, *WEIGHT_FILES, *TOKENIZER_FILES, "trainer_state.json", "LICEN[CS]E*", "NOTICE*")
+_UPLOADED = (
+    *CONFIG_FILES,
+    *WEIGHT_FILES,
+    *TOKENIZER_FILES,
+    f"{STUB_NAME}.py",
+    "trainer_state.json",
+    "LICEN[CS]E*",
+    "NOTICE*",
+)
 _IMAGES = ("*.png", "*.jpg", "*.jpeg", "*.gif", "*.svg", "*.webp")
 
 
@@ -60,7 +68,7 @@ def push_model(
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         model.save_pretrained(folder, max_shard_size=max_shard_size)
-        if not (folder / "config.json").exists():
+        if not files_matching(folder, WEIGHT_FILES):
             return None  # Another rank has the files.
         tags = [tags] if isinstance(tags, str) else tags or ()
         return _push(folder, repo_id, lambda: describe(model, folder, tags=tags), token=token, tags=tags, **options)
@@ -69,8 +77,7 @@ def push_model(
 def push_folder(folder: str | os.PathLike[str], repo_id: str, *, token: Token = None, **options: Any) -> CommitInfo:
     """Upload a saved model with its tokenizer and card, changing nothing in `folder`. `options` are `_push`'s."""
     path = Path(folder).expanduser()
-    if not (path / "config.json").is_file() or not files_matching(path, WEIGHT_FILES):
-        raise FileNotFoundError(f"{path} holds no model. Name the folder with config.json and model.safetensors.")
+    check_whole(path)
     if not hasattr(config := read_config(path), "moe") and not (path / CARD).is_file():
         raise ValueError(f"{path} holds a stock {config.model_type} model with no card. Upload it with `hf upload`.")
     _check_request(repo_id, token)
@@ -132,14 +139,12 @@ def _push(
 
 
 def _model_files(folder: Path) -> Iterator[Path]:
-    auto_map = json.loads((folder / "config.json").read_bytes()).get("auto_map", {})
-    stubs = {f"{target.split('.')[0]}.py" for target in auto_map.values()}
-    for path in files_matching(folder, (*_UPLOADED, *stubs)):
+    for path in files_matching(folder, _UPLOADED):
         yield from sorted(path.iterdir()) if path.is_dir() else [path]
 
 
 def _is_theirs(card: str) -> bool:
-    """Whether a person may have written in this card: it is neither ours nor the form that a tokenizer's push leaves."""
+    """Whether a person may have written in this card: it is neither ours nor the blank one of a tokenizer's push."""
     description = (
         "This is the model card of a 🤗 transformers model that has been pushed on the Hub. "
         "This model card has been automatically generated."

@@ -1,0 +1,148 @@
+import html
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from hf_moe.cli import main
+from hf_moe.models.measure import route
+from tests.helpers import perturb, tiny_moe, tiny_tokenizer
+
+MARKUP = '</div><script>document.title = "ran"</script><img src="/pixel.png"> {{ 6 * 7 }} &amp; naïve 日本語'
+LOG = [
+    {"step": 0, "eval_loss": 5.0, "eval_runtime": 1.0},
+    {"step": 1, "loss": 4.9, "lm_loss": 4.8, "load_balancing_loss": 1.2, "max_expert_load": 1.9},
+    {"step": 2, "loss": float("nan"), "lm_loss": 4.1, "load_balancing_loss": 1.1, "max_expert_load": 1.5},
+    {"step": 2, "eval_$<b>^_loss": 4.2, "eval_$<b>^_runtime": 1.0},
+]
+
+
+@pytest.fixture(scope="module")
+def model():
+    return perturb(tiny_moe(), std=0.3)
+
+
+@pytest.fixture
+def folder(model, tmp_path):
+    model.save_pretrained(folder := tmp_path / "<b>moe")
+    tiny_tokenizer().save_pretrained(folder)
+    (folder / "trainer_state.json").write_text(json.dumps({"log_history": LOG}))
+    return folder
+
+
+@pytest.fixture
+def report(folder, tmp_path):
+    def write(*arguments):
+        main(["report", str(folder), *map(str, arguments), "--output", str(tmp_path / "report.html")])
+        return (tmp_path / "report.html").read_text(encoding="utf-8")
+
+    return write
+
+
+def captions(page):
+    return [html.unescape(caption) for caption in re.findall(r"<figcaption>(.*?)</figcaption>", page)]
+
+
+def chosen_by_hand(model, text):
+    """(L, T, k), from each router's input and weight."""
+    chosen = []
+
+    def choose(router, inputs):
+        chosen.append((inputs[0] @ router.weight.T).topk(2).indices)
+
+    hooks = [layer.router.register_forward_pre_hook(choose) for layer in model.moe_layers().values()]
+    model(**tiny_tokenizer()(text, return_tensors="pt"))
+    for hook in hooks:
+        hook.remove()
+    return torch.stack(chosen).numpy()
+
+
+def test_the_figures_are_the_routers_choices(model):
+    texts = {"one": ["To be, or not to be", "that is the question"], "two": ["é = 2 + 2"]}
+    routing = route(model, tiny_tokenizer(), texts)
+    for source, group in zip(routing.sources, texts.values(), strict=True):
+        chosen = np.concatenate([chosen_by_hand(model, text) for text in group], axis=1)
+        assert source.counts.tolist() == [[(layer == expert).sum() for expert in range(4)] for layer in chosen]
+        assert source.sample_experts.tolist() == chosen[..., 0].tolist()
+        assert "".join(source.sample).splitlines() == group
+
+
+def test_only_the_budget_is_read_of_an_endless_source(model):
+    (source,) = route(model, tiny_tokenizer(), {"endless": iter(lambda: "x" * 300, None)}, max_tokens=700).sources
+    assert source.tokens == 700 and source.counts.sum(1).tolist() == [1400, 1400]
+
+
+def test_dropped_assignments_count_for_no_expert():
+    (source,) = route(tiny_moe(capacity_factor=0.25), tiny_tokenizer(), {"text": ["abcdefgh"]}).sources
+    assert source.counts.shape == (2, 4) and source.counts.max() == 1 and source.sample_experts.max() == 4
+
+
+def test_in_a_browser_the_page_is_quiet_offline_and_shows_markup_as_text(model, report, tmp_path):
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (browser_path := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("neither chromium nor google-chrome is on the PATH")
+    (data := tmp_path / '"><i>.jsonl').write_text(json.dumps({"text": MARKUP}))
+    report(data, "--text", MARKUP)
+    address, messages, requests = (tmp_path / "report.html").as_uri(), [], []
+
+    with playwright.sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=browser_path, args=["--host-resolver-rules=MAP * ~NOTFOUND"])
+        page = browser.new_page()
+        page.on("console", lambda message: messages.append(message.text))
+        page.on("pageerror", lambda error: messages.append(error.message))
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(address)
+
+        assert page.title() == "<b>moe: routing report"
+        assert page.locator(".sample").all_text_contents() == [MARKUP + "\n"] * 2
+        assert page.locator("script").count() == 1 and page.locator("b, i").count() == 0
+        assert page.eval_on_selector_all("img", "all => all.map(image => image.naturalWidth > 0)") == [True, True]
+
+        tokens = page.locator(".sample").first.locator("span")
+        for layer, chosen in enumerate(chosen_by_hand(model, MARKUP)[..., 0].tolist()):
+            page.locator("nav button").nth(layer).click()
+            assert page.locator("#texts [data-layer]:visible").get_attribute("data-layer") == str(layer)
+            shown = tokens.evaluate_all("all => all.map(t => [t.title, getComputedStyle(t).backgroundColor])")
+            assert [title for title, _ in shown] == [f"expert {expert}" for expert in chosen]
+            assert len({colour for _, colour in shown}) == len(set(map(tuple, shown))) == len(set(chosen))
+        tokens.first.click()
+        assert page.locator(".sample").first.locator("span:not(.plain)").count() == chosen.count(chosen[0])
+
+    assert messages == []
+    assert [url for url in requests if not url.startswith("data:")] == [address]
+
+
+def test_a_lone_file_is_compared_text_by_text(report, folder, tmp_path):
+    (folder / "trainer_state.json").unlink()
+    (data := tmp_path / "rows.jsonl").write_text("\n".join(json.dumps({"text": f"row {n}"}) for n in range(1, 9)))
+    page = report(data)
+    assert captions(page) == [*(f"{n}. row {n}" for n in range(1, 7)), "the rest of rows.jsonl"]
+    assert "No training log" in page and str(tmp_path) not in page
+
+
+def test_files_of_one_name_stay_apart(report, tmp_path):
+    files = [tmp_path / language / "train.txt" for language in ("en", "fr")]
+    for file in files:
+        file.parent.mkdir()
+        file.write_text(file.parent.name)
+    assert captions(report(*files))[:2] == list(map(str, files))
+
+
+def test_what_is_missing_or_in_the_way_is_named(report, folder, tmp_path):
+    def refused(message, *arguments):
+        with pytest.raises(SystemExit, match=message):
+            report(*arguments)
+
+    refused("no text to route")
+    refused("holds no text", "--text", " ")
+    refused("absent.txt", tmp_path / "absent.txt")
+    refused("max_tokens=0", "--text", "a", "--max_tokens", 0)
+    refused("config.json is not a state that Trainer wrote", "--text", "a", "--trainer_state", folder / "config.json")
+    (folder / "tokenizer.json").unlink()
+    refused("no tokenizer.*--tokenizer", "--text", "a")
+    tiny_tokenizer().save_pretrained(tmp_path / "tokenizer")
+    report("--text", "a", "--tokenizer", tmp_path / "tokenizer")
+    refused("report.html exists.*--overwrite", "--text", "a")
