@@ -113,7 +113,10 @@ class MoELayer(nn.Module):
         return self._step_counts
 
     def end_step(self) -> None:
+        """Close an optimiser step for `balance="global"` and `"bias"`. PyTorch's optimisers trigger this."""
         self._step_counts = None
+        if isinstance(self.router, Router):
+            self.router.end_step()
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | _fresh_state()  # tensors inside a graph cannot be copied

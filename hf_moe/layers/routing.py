@@ -38,6 +38,9 @@ class Router(nn.Module):
         """Route the tokens `x` (T, H). Those that are False in `mask` (T,) are padding."""
         raise NotImplementedError
 
+    def end_step(self) -> None:
+        """Update whatever is not learnt by gradients, after an optimiser step."""
+
 
 def count(index: Tensor, num_experts: int) -> Tensor:
     """Count each expert's assignments. Unlike `bincount`, this does not wait for the device."""

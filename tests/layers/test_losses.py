@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 from hf_moe.config import CHOICES, MoEConfig
 from hf_moe.layers import FeedForwardExperts, MoELayer, TopKRouter, moe_losses
 from hf_moe.layers.build import build_experts, build_router
+from tests.ranks import run_ranks
 
 FIRST, SECOND = torch.tensor([[0.9, 0.1]]).log(), torch.tensor([[0.1, 0.9]]).log()
 
@@ -49,6 +50,16 @@ def test_global_balance_spans_the_micro_batches_of_one_step():
         optimizer.step()
     layer.eval()
     assert [balance(FIRST), balance(SECOND)] == pytest.approx([1.8, 1.8])
+
+
+def one_side_each():
+    layer = transparent_layer()
+    layer((FIRST, SECOND)[torch.distributed.get_rank()])
+    return [moe_losses(layer, balance).balance.item() for balance in ("loss", "global")]
+
+
+def test_global_balance_spans_the_ranks():
+    assert run_ranks(2, one_side_each) == [pytest.approx([1.8, 1])] * 2
 
 
 def test_layers_of_different_sizes():
