@@ -174,15 +174,13 @@ def _explained(repo_id: str) -> Iterator[None]:
         yield
     except (httpx.HTTPError, RuntimeError) as error:
         # The client wraps the failed upload of a large file in a RuntimeError.
-        cause = error.__cause__ if isinstance(error.__cause__, httpx.HTTPError) else error
-        if not isinstance(error, HfHubHTTPError) and not isinstance(cause, HfHubHTTPError):
+        cause: Any = error.__cause__ if isinstance(error, RuntimeError) and error.__cause__ else error
+        if not isinstance(cause, HfHubHTTPError):
             raise ConnectionError(
                 f"The connection to the Hub failed while pushing {repo_id} ({cause}). Your model is untouched, and "
                 "the repository never holds a part of one. Push again."
             ) from error
-        refusal = error if isinstance(error, HfHubHTTPError) else cause
-        status = refusal.response.status_code
-        reason = refusal.server_message or refusal.response.reason_phrase
+        status, reason = cause.response.status_code, cause.server_message or cause.response.reason_phrase
         advice = {
             401: "Log in again with `hf auth login`, or correct HF_TOKEN.",
             403: "Use a token that may write, and a name under your own account or organisation.",

@@ -76,7 +76,7 @@ def stock_config(model: PreTrainedModel, target: Target) -> PreTrainedConfig:
     layer = next(iter(model.moe_layers().values()))
     width = layer.experts.base.intermediate_size if moe.expert_rank else layer.experts.intermediate_size
     shared = _UNUSED_SHARED_WIDTH if layer.shared_expert is None else layer.shared_expert.intermediate_size
-    attention = family_of(config).blocks(model)[0].self_attn
+    attention = model.base_model.layers[0].self_attn
     settings: dict[str, Any] = {
         "num_experts": moe.num_experts,
         "num_local_experts": moe.num_experts,
@@ -105,7 +105,7 @@ def stock_weights(model: PreTrainedModel, config: PreTrainedConfig) -> dict[str,
     return {key: tensor.cpu() for key, tensor in weights.items()}
 
 
-def _layer_weights(layer: MoELayer, config: PreTrainedConfig) -> dict[str, Tensor]:
+def _layer_weights(layer: Any, config: PreTrainedConfig) -> dict[str, Tensor]:
     experts = layer.experts
     if isinstance(experts, LowRankExperts):
         experts = copy.deepcopy(experts).float().expand().cpu()  # In 16 bits, W + BA would round much of BA away.

@@ -53,8 +53,8 @@ def write_conversion(
         if dense.can_generate():
             dense.generation_config.save_pretrained(folder, strict=False)
 
-        parts, files = _parts(dense, plan), {}
-        count = len(family_of(plan.config).blocks(plan)) + 1
+        files: dict[str, str] = {}
+        parts, count = _parts(dense, plan), plan.config.num_hidden_layers + 1
         for number in tqdm(range(1, count + 1), desc="Converting", unit="shard", disable=None):
             files |= _write_shard(next(parts), folder / f"model-{number:05}-of-{count:05}.safetensors")
         index = {"metadata": {"total_parameters": plan.num_parameters(), "total_size": size}, "weight_map": files}
@@ -70,7 +70,7 @@ def _parts(dense: PreTrainedModel, plan: PreTrainedModel) -> Iterator[dict[str, 
         blocks[index] = nn.Identity()
         block.to(dtype)
         if index in plan.moe_layers():
-            block.mlp = moe_from_mlp(block.mlp, dense.config, plan.moe_config, index)
+            block.mlp = moe_from_mlp(block.get_submodule("mlp"), dense.config, plan.moe_config, index)
         yield block.state_dict(prefix=f"{prefix}.{index}.")
     yield _stored(dense.to(dtype))
 

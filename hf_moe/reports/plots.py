@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.colors import LinearSegmentedColormap, LogNorm, to_hex
@@ -59,7 +60,7 @@ def curves_svg(curves: Mapping[str, Mapping[int, float]]) -> bytes:
     return _saved(figure, format="svg", metadata={"Date": None})
 
 
-def _saved(figure: Figure, **options: object) -> bytes:
+def _saved(figure: Figure, **options: Any) -> bytes:
     buffer = io.BytesIO()
     figure.savefig(buffer, **options)
     return buffer.getvalue()
