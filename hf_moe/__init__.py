@@ -23,6 +23,8 @@ from hf_moe.layers import (
     moe_losses,
 )
 from hf_moe.models.convert import convert_to_moe
+from hf_moe.models.export import export_model
+from hf_moe.models.merge import merge_to_moe
 from hf_moe.models.shard import shard_experts
 from hf_moe.parallel import Schedule
 from hf_moe.training.callback import LoadBalancingCallback
@@ -48,6 +50,8 @@ __all__ = [
     "SwitchRouter",
     "TopKRouter",
     "convert_to_moe",
+    "export_model",
+    "merge_to_moe",
     "moe_losses",
     "shard_experts",
     "use_kernels",

@@ -8,6 +8,8 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     PreTrainedTokenizerFast,
+    Trainer,
+    TrainingArguments,
 )
 
 import hf_moe
@@ -84,6 +86,32 @@ def tiny_tokenizer():
 def random_ids(rows=2, length=12, seed=0):
     """Token ids (rows, length), none of them special."""
     return torch.randint(EOS, (rows, length), generator=torch.Generator().manual_seed(seed))
+
+
+def text_rows(count=8, length=12, seed=0):
+    """A data set for a language model: rows of equal length, without padding."""
+    return [{"input_ids": ids, "labels": ids} for ids in random_ids(count, length, seed)]
+
+
+def tiny_trainer(model, rows, folder, *, trainer=Trainer, callbacks=None, compute_loss_func=None, **arguments):
+    """A quiet Trainer on the model's device. It takes `rows` in order, and makes one step of plain SGD at rate 1."""
+    defaults = {
+        "max_steps": 1,
+        "per_device_train_batch_size": 4,
+        "train_sampling_strategy": "sequential",
+        "optim": "sgd",
+        "learning_rate": 1.0,
+        "lr_scheduler_type": "constant",
+        "max_grad_norm": 0.0,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+        "use_cpu": model.device.type == "cpu",
+        "dataloader_pin_memory": False,
+    }
+    args = TrainingArguments(str(folder), **defaults | arguments)
+    return trainer(model, args, train_dataset=rows, callbacks=callbacks, compute_loss_func=compute_loss_func)
 
 
 def relative_error(actual, expected):

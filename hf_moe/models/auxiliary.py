@@ -35,16 +35,21 @@ class TrainingCall:
     def add_to(self, task_loss: Tensor, share: Tensor | float = 1.0) -> Tensor:
         """Return the head's loss with `share` of the routers'."""
         loss = task_loss + share * self.router_loss.to(task_loss.device)
-        self.own_losses = task_loss.detach(), loss.detach()
+        self.own_losses = task_loss.detach(), loss.detach().clone()  # Trainer scales the loss in place
         if self.carried_weight is not None and loss.requires_grad:
             _cancel_if_used(loss, self.carried_weight)
         return loss
 
     def carry(self, hidden: Tensor, replica: bool) -> Tensor:
         """Under a Trainer, return `hidden` such that a backward pass through it also trains the routers."""
-        if not self.router_loss.requires_grad or not _under_trainer(replica):
+        return self._carry(hidden, replica) if self.router_loss.requires_grad and _under_trainer(replica) else hidden
+
+    @torch.compiler.disable
+    def _carry(self, hidden: Tensor, replica: bool) -> Tensor:
+        scope = _compute_loss_scope(replica)
+        if scope is None:  # a graph that was compiled under a Trainer, and has outlived it
             return hidden
-        self.carried_weight = _trainer_weight(self.router_loss, replica)
+        self.carried_weight = _trainer_weight(scope, self.router_loss, replica)
         return _Carry.apply(hidden, self.router_loss, self.carried_weight)
 
 
@@ -82,12 +87,8 @@ def _under_trainer(replica: bool) -> bool:
     return _compute_loss_scope(replica) is not None
 
 
-@torch.compiler.disable
-def _trainer_weight(like: Tensor, replica: bool) -> Tensor:
+def _trainer_weight(scope: dict[str, Any], like: Tensor, replica: bool) -> Tensor:
     """The factor on this micro-batch's mean loss when the Trainer calls backward."""
-    scope = _compute_loss_scope(replica)
-    if scope is None:  # a graph that was compiled under a Trainer, and has outlived it
-        return torch.zeros_like(like)
     trainer, inputs, items = scope["self"], scope.get("inputs") or {}, scope.get("num_items_in_batch")
     labels = inputs.get("labels", scope.get("labels"))  # Trainer moves them from the one to the other
     if items is None or not isinstance(labels, Tensor):

@@ -1,6 +1,7 @@
 """What a converted model does beyond the dense one. Each mixin goes before a dense class; see `classes.py`."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, ClassVar, TypeGuard
 
@@ -13,8 +14,10 @@ from hf_moe.layers import moe_losses
 from hf_moe.models.auxiliary import TrainingCall, label_share
 from hf_moe.models.configuration import SENTINEL
 from hf_moe.models.families import family_of
+from hf_moe.models.hub import push_model
 from hf_moe.models.mlp import MoEMLP, freezes_dense, moe_from_mlp
 from hf_moe.models.shard import load_sharded
+from hf_moe.models.trained import load_trained, trained_part
 from hf_moe.parallel import Schedule
 
 TAGS = ["hf_moe", "moe"]
@@ -63,14 +66,20 @@ class MoEModel(PreTrainedModel):
         """Load as Transformers does. With `expert_parallel_size`, each rank reads only its own experts."""
         if wants_sharding(expert_parallel_size, schedule):
             return load_sharded(cls, expert_parallel_size, schedule, *args, **kwargs)
-        loaded = super().from_pretrained(*args, **kwargs)
+        load = super().from_pretrained
+        if hasattr(kwargs.get("config"), "trained_only"):
+            load = partial(load_trained, load, cls.dense_class)
+        loaded = load(*args, **kwargs)
         (loaded[0] if kwargs.get("output_loading_info") else loaded)._freeze()  # loading makes every weight trainable
         return loaded
 
+    def save_pretrained(self, *args: Any, trained_only: bool = False, **kwargs: Any) -> None:
+        """Save as Transformers does. With `trained_only`, leave out the weights that are still the dense model's."""
+        with trained_part(self, kwargs.get("state_dict")) if trained_only else nullcontext({}) as part:
+            super().save_pretrained(*args, **kwargs | part)
+
     def push_to_hub(self, repo_id: str, *args: Any, **kwargs: Any) -> Any:
         """Upload the model with its card. See `hub.push_model`."""
-        from hf_moe.models.hub import push_model  # its plots are slow to import
-
         return push_model(self, repo_id, *args, **kwargs)
 
     def get_correct_experts_implementation(self, requested_experts: str | None) -> str:
@@ -106,7 +115,8 @@ class MoEModel(PreTrainedModel):
     def _freeze(self) -> None:
         config, layers = self.moe_config, self.moe_layers().values()
         if freezes_dense(config):
-            self.requires_grad_(False)
+            for module in filter(None, [self.base_model, self.get_output_embeddings()]):  # a classifier's head is new
+                module.requires_grad_(False)
             for layer in layers:
                 layer.requires_grad_(True)
         if config.expert_rank is not None:
@@ -156,9 +166,11 @@ class Trunk(MoEModel):
 class CausalLM(MoEModel):
     """Adds the routers' losses in `loss_function`, which generation never reaches and patched forwards still call."""
 
+    _task_loss_function = PreTrainedModel.loss_function.fget  # torch.compile cannot follow super() to a property
+
     @property
     def loss_function(self) -> Callable[..., Tensor]:
-        task_loss = super().loss_function
+        task_loss = self._task_loss_function()
         return partial(self._training_loss, task_loss) if self.base_model.training else task_loss
 
     @loss_function.setter
@@ -220,5 +232,5 @@ def become(module: nn.Module, cls: type[nn.Module]) -> None:
 def _with_first(output: Any, value: Tensor) -> Any:
     if isinstance(output, tuple):
         return (value, *output[1:])
-    output[next(iter(output.keys()))] = value
-    return output
+    first, *others = output.keys()
+    return type(output)(**{first: value}, **{key: output[key] for key in others})

@@ -27,11 +27,11 @@ def upcycle(dense: DenseMLP, config: MoEConfig, layer: int, experts: range) -> d
     rows = torch.randn(config.num_experts // config.granularity, hidden_size, **_draw(config, "cpu", layer))
     state = {"router.weight": (ROUTER_STD * rows).repeat_interleave(config.granularity, dim=0)}
     if config.expert_rank is not None:
-        return state | _named("experts.base", dense) | _deltas(dense, config, layer, experts)
+        return state | named_weights("experts.base", dense) | _deltas(dense, config, layer, experts)
 
     shared_width, width = split_width(config, dense_width)
     if shared_width:
-        state |= _named("shared_expert", _cut(dense, 0, shared_width)._replace(down_bias=None))
+        state |= named_weights("shared_expert", _cut(dense, 0, shared_width)._replace(down_bias=None))
     slices = [_cut(dense, start, width) for start in range(shared_width, dense_width, width)]
     slices = [part._replace(down=part.down * config.granularity) for part in slices]
     copies = [slices[expert % config.granularity] for expert in experts]
@@ -41,7 +41,7 @@ def upcycle(dense: DenseMLP, config: MoEConfig, layer: int, experts: range) -> d
         for place, expert in enumerate(experts):
             weights = DenseMLP(*(None if stack is None else stack[place] for stack in stacks))
             _redraw(weights, count, _draw(config, dense.up.device, layer, expert))
-    return state | _named("experts", DenseMLP(*stacks))
+    return state | named_weights("experts", DenseMLP(*stacks))
 
 
 def _cut(mlp: DenseMLP, start: int, width: int) -> DenseMLP:
@@ -75,7 +75,8 @@ def _deltas(dense: DenseMLP, config: MoEConfig, layer: int, experts: range) -> d
     return {"experts.up_a": factors(dense.down.shape[0]), "experts.down_a": factors(dense.down.shape[1])}
 
 
-def _named(module: str, mlp: DenseMLP) -> dict[str, Tensor]:
+def named_weights(module: str, mlp: DenseMLP) -> dict[str, Tensor]:
+    """The weights of `mlp`, or of a stack of such, by the keys that they have under `module`."""
     up = "up_proj" if mlp.up.shape[-2] == mlp.down.shape[-1] else "gate_up_proj"
     names = (up, "down_proj", f"{up}_bias", "down_proj_bias")
     return {f"{module}.{name}": tensor for name, tensor in zip(names, mlp, strict=True) if tensor is not None}

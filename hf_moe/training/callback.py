@@ -52,13 +52,14 @@ class LoadBalancingCallback(TrainerCallback):
     on_step_end = on_substep_end
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        converted_model(kwargs["model"], type(self).__name__).log_history = state.log_history  # for the model card
         logs = kwargs["logs"]
         if "loss" not in logs or "learning_rate" not in logs:  # only the training log is sure to reach every rank
             return
         figures, load = self._window.close(logs["loss"])
         logs.update(figures)
         state.log_history[-1].update(figures)  # Trainer has copied the logs already
-        self._model.log_history, self._model.expert_load = state.log_history, load.tolist()  # for the model card
+        self._model.expert_load = load.tolist()  # likewise
         if state.is_world_process_zero and not self._warned:
             self._warn_if_collapsed(load, state.global_step)
 

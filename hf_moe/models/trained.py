@@ -1,0 +1,106 @@
+"""Checkpoints that hold only what was trained, and take the rest from the dense model that it was converted from."""
+
+import copy
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.utils import cached_file
+
+from hf_moe.models.families import family_of
+from hf_moe.models.upcycle import named_weights
+
+FORMAT_VERSION = 1
+VARIANT = "trained"  # the file is model.trained.safetensors, which no loader mistakes for a whole model
+_ACCESS = ("cache_dir", "force_download", "local_files_only", "proxies", "token")
+
+
+@contextmanager
+def trained_part(model: PreTrainedModel, state_dict: dict[str, Tensor] | None) -> Iterator[dict[str, Any]]:
+    """Yield the arguments with which `save_pretrained` writes just the weights that differ from the dense model's.
+
+    They are found by comparing, not by `requires_grad`, so that nothing is lost however the model was changed.
+    """
+    inherited = _inherited(model.dense_class, model.config, model.dtype)
+    state = model.state_dict() if state_dict is None else state_dict
+    state = {key: value for key, value in state.items() if key not in model.all_tied_weights_keys}
+    trained = {key: value for key, value in state.items() if not _same(value, inherited.get(key))}
+    model.config.trained_only = {
+        "format_version": FORMAT_VERSION,
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "dense_sha256": _digest(inherited, trained),
+    }
+    try:
+        yield {"state_dict": trained, "variant": VARIANT, "max_shard_size": 2**62}
+    finally:
+        del model.config.trained_only
+
+
+def load_trained(
+    load: Callable[..., Any], dense_class: type[PreTrainedModel], path: Any, config: PreTrainedConfig, **kwargs: Any
+) -> Any:
+    """Put the whole state together, and hand it to `load`, which is `from_pretrained`."""
+    config = copy.deepcopy(config)
+    record = vars(config).pop("trained_only")
+    if record["format_version"] > FORMAT_VERSION:
+        raise ValueError(
+            f"{path} has format_version={record['format_version']}, but this release of hf_moe reads up to "
+            f"{FORMAT_VERSION}. Upgrade hf_moe."
+        )
+    access = {key: kwargs[key] for key in _ACCESS if key in kwargs}
+    place = access | {key: kwargs[key] for key in ("revision", "subfolder") if key in kwargs}
+    try:
+        trained = load_file(cached_file(path, f"model.{VARIANT}.safetensors", **place))
+    except SafetensorError as error:
+        raise OSError(f"The weights of {path} are damaged ({error}). Save or download them again.") from error
+    inherited = _inherited(dense_class, config, getattr(torch, record["dtype"]), **access)
+    if _digest(inherited, trained) != record["dense_sha256"]:
+        raise ValueError(
+            f"{path} was trained on other weights than those now in {config.base_model_name_or_path}. "
+            "Pass base_model_name_or_path= with the dense model as it was then."
+        )
+    if "generation_config" not in kwargs:
+        with suppress(OSError):  # only a language model has one
+            kwargs["generation_config"] = GenerationConfig.from_pretrained(path, **place)
+    return load(None, config=config, state_dict=inherited | trained, **kwargs)
+
+
+def _inherited(
+    dense_class: type[PreTrainedModel], config: PreTrainedConfig, dtype: torch.dtype, **access: Any
+) -> dict[str, Tensor]:
+    """The weights that conversion takes over as they are, by their keys in the converted model."""
+    name = getattr(config, "base_model_name_or_path", None)
+    try:
+        if not name:
+            raise OSError("It was not loaded from a folder or the Hub.")
+        dense = dense_class.from_pretrained(name, dtype=dtype, **access)
+    except OSError as error:
+        raise OSError(
+            f"A checkpoint with trained_only=True needs the dense model, but {name!r} cannot be read. "
+            f"Set base_model_name_or_path to where it is. {error}"
+        ) from error
+    family, paths = family_of(config), {module: path for path, module in dense.named_modules()}
+    blocks, state = family.blocks(dense), {}
+    for index in config.moe["layers"] or range(len(blocks)):
+        if config.moe["expert_rank"] is not None:
+            state |= named_weights(f"{paths[blocks[index]]}.mlp.experts.base", family.read_mlp(blocks[index].mlp))
+        del blocks[index].mlp
+    state |= dict(dense.named_parameters())
+    return {key: value.detach().contiguous() for key, value in state.items()}
+
+
+def _same(value: Tensor, other: Tensor | None) -> bool:
+    return other is not None and value.dtype == other.dtype and torch.equal(value.cpu(), other)
+
+
+def _digest(inherited: dict[str, Tensor], trained: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256()
+    for key in sorted(inherited.keys() - trained.keys()):
+        digest.update(inherited[key].flatten().view(torch.uint8).numpy())
+    return digest.hexdigest()
