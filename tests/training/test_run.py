@@ -136,7 +136,7 @@ def test_a_run_uploads_when_asked_and_checks_its_token_first(workspace):
     with stand_in_hub(workspace / "home") as hub:
         train("--output_dir", "kept", "--hub_token", TOKEN)
         assert not hub.refs
-        with pytest.raises(SystemExit, match="token"):
+        with pytest.raises(SystemExit, match="401.*hf auth login"):
             train("--push_to_hub", "--hub_token", "hf_expired")
         assert not (workspace / "out").exists()
 
