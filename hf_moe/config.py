@@ -9,6 +9,7 @@ from typing import Any
 
 FORMAT_VERSION = 1
 MAX_EXPERTS = 1024
+MAX_RANK = 4096
 
 CHOICES: dict[str, tuple[str | None, ...]] = {
     "router": ("topk", "noisy", "switch", "gshard", "sigmoid"),
@@ -110,7 +111,7 @@ class MoEConfig:
         check_integer("granularity", self.granularity, 1)
         check_integer("seed", self.seed, 0, 2**63 - 1)
         if self.expert_rank is not None:
-            check_integer("expert_rank", self.expert_rank, 1)
+            check_integer("expert_rank", self.expert_rank, 1, MAX_RANK)
         for name in CHOICES:
             check_choice(name, getattr(self, name))
         for name in ("normalize_top_k", "router_bias"):

@@ -12,7 +12,7 @@ from hf_moe.layers.top_k import TopKRouter
 
 def build_router(config: MoEConfig, hidden_size: int, **factory: Any) -> TopKRouter:
     """`factory` is `device` and `dtype`."""
-    options = factory | {
+    options: dict[str, Any] = factory | {
         "normalize": config.normalize_top_k,
         "jitter": config.jitter,
         "bias": config.router_bias,

@@ -1,6 +1,7 @@
 """Feed-forward experts in the layout of Transformers' own MoE models, and the dense MLP of the same form."""
 
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -56,7 +57,7 @@ class _FeedForwardWeights(nn.Module):
 
     @property
     def nonlinearity(self) -> Callable[[Tensor], Tensor]:
-        return self.activation if callable(self.activation) else ACTIVATIONS[self.activation]
+        return cast(Callable, ACTIVATIONS[self.activation]) if isinstance(self.activation, str) else self.activation
 
     def activate(self, h: Tensor) -> Tensor:
         if not self.gated:

@@ -60,8 +60,8 @@ class MoELayer(nn.Module):
     @property
     def num_experts(self) -> int:
         """E, over all ranks."""
-        if isinstance(self.router, Router):
-            return self.router.num_experts
+        if isinstance(router := self.router, Router):
+            return router.num_experts
         return self.experts.num_experts * (1 if self.exchange is None else self.exchange.group.size())
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -75,10 +75,11 @@ class MoELayer(nn.Module):
             mask = mask.reshape(-1).bool()
 
         router, experts, num_experts = self.router, self.experts, self.num_experts
-        if isinstance(router, Router):
-            routing = router(tokens, mask)
-        else:
-            routing = adapt(router(tokens), len(tokens), mask, num_experts)
+        routing = router(tokens, mask) if isinstance(router, Router) else router(tokens)
+        if not isinstance(routing, Routing):
+            routing = adapt(routing, len(tokens), mask, num_experts)
+        elif mask is not None and not isinstance(router, Router):
+            raise TypeError(f"{type(router).__name__} returns a Routing without seeing the mask. Subclass Router.")
         if self.exchange is None:
             check_num_experts(num_experts, experts.num_experts)
             y = experts(tokens, routing.index, routing.weights)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from hf_moe.config import MoEConfig, check_choice
 from hf_moe.kernels import RouterTotals
 from hf_moe.layers.layer import MoELayer
+from hf_moe.layers.routing import balance_loss
 from hf_moe.layers.steps import sum_over_ranks
 
 
@@ -52,11 +53,6 @@ def moe_layers(module: nn.Module) -> list[MoELayer]:
     return [layer for layer in module.modules() if isinstance(layer, MoELayer)]
 
 
-def balance_loss(counts: Tensor, probabilities: Tensor, tokens: Tensor) -> Tensor:
-    """E * sum(f * P) along the last axis, from sums over `tokens` tokens. Zero if there are none."""
-    return counts.shape[-1] * (counts * probabilities).sum(-1) / (counts.sum(-1) * tokens).clamp(min=1)
-
-
 def _per_layer(layers: list[MoELayer], balance: str, device: torch.device) -> tuple[Tensor, Tensor]:
     routings = [layer.routing_for_losses() for layer in layers]
     totals = RouterTotals(torch.stack([routing.totals.to(device) for routing in routings]))
@@ -66,7 +62,7 @@ def _per_layer(layers: list[MoELayer], balance: str, device: torch.device) -> tu
     if balance == "pooled":
         totals = RouterTotals(totals.flat.sum(0, keepdim=True))
     counts = totals.counts.detach()
-    if balance == "global" and layers[0].training:  # in evaluation, ranks need not keep in step
+    if balance == "global" and layers[0].training and torch.is_grad_enabled():  # else ranks need not keep in step
         counts = sum_over_ranks(torch.stack([layer.step_counts().to(device) for layer in layers]))
     losses = balance_loss(counts, totals.probabilities, totals.tokens.detach())
     if balance == "loss" and any(routing.loss is not None for routing in routings):

@@ -57,11 +57,11 @@ class LowRankExperts(Experts):
         deltas = [delta.to(dtype) for delta in (self.up_a, self.up_b, self.down_a, self.down_b)]
 
         # Each choice has activations as large as the dense MLP's. They are cheap to make again, so only h is kept.
-        arguments = (base.nonlinearity, x.to(dtype), index, weights, *deltas, *h)
+        tensors = (x.to(dtype), index, weights, *deltas, *h)
         if torch.is_grad_enabled():
-            mixed, y = checkpoint(_mix, *arguments, use_reentrant=False, preserve_rng_state=False)
+            mixed, y = checkpoint(_mix, base.nonlinearity, *tensors, use_reentrant=False, preserve_rng_state=False)
         else:
-            mixed, y = _mix(*arguments)
+            mixed, y = _mix(base.nonlinearity, *tensors)
         y = y.addmm(mixed, base.down_proj.T)
         if base.down_proj_bias is not None:
             y = y + weights.sum(1, keepdim=True) * base.down_proj_bias
@@ -71,8 +71,8 @@ class LowRankExperts(Experts):
     def expand(self) -> FeedForwardExperts:
         """Return full experts that compute the same function."""
         base = self.base
-        form = {"activation": base.activation, "gated": base.gated, "bias": base.up_bias is not None}
-        full = FeedForwardExperts(self.num_experts, base.hidden_size, base.intermediate_size, **form, device="meta")
+        sizes, bias = (self.num_experts, base.hidden_size, base.intermediate_size), base.up_bias is not None
+        full = FeedForwardExperts(*sizes, activation=base.activation, gated=base.gated, bias=bias, device="meta")
         state = {name: weight.expand(self.num_experts, *weight.shape) for name, weight in base.state_dict().items()}
         state[base.up_name] = state[base.up_name] + self.up_b @ self.up_a
         state["down_proj"] = state["down_proj"] + self.down_b @ self.down_a

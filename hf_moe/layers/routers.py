@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from hf_moe.config import check_choice
 from hf_moe.kernels import RouterTotals
-from hf_moe.layers.routing import Routing, count
+from hf_moe.layers.routing import Routing, balance_loss, count
 from hf_moe.layers.top_k import TopKRouter, precise_linear
 
 
@@ -36,11 +36,10 @@ class SwitchRouter(TopKRouter):
         return logits
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Routing:
-        routing = super().forward(x, mask)
+        index, weights, totals, _ = super().forward(x, mask)
         # Both factors of the balance loss are taken over the kept tokens, so that drops raise it.
-        kept = count(routing.index, self.num_experts)
-        probabilities = RouterTotals(routing.totals).probabilities
-        return routing._replace(loss=self.num_experts * (kept * probabilities).sum() / kept.sum().clamp(min=1) ** 2)
+        kept = count(index, self.num_experts)
+        return Routing(index, weights, totals, balance_loss(kept, RouterTotals(totals).probabilities, kept.sum()))
 
 
 class NoisyTopKRouter(TopKRouter):
@@ -62,16 +61,17 @@ class NoisyTopKRouter(TopKRouter):
             noisy = clean + spread * torch.randn_like(clean)
         routing = self.choose(noisy, mask)
 
-        chosen = routing.index[..., None] == torch.arange(self.num_experts, device=x.device)  # (T, k, E)
-        importance = (routing.weights[..., None] * chosen).sum((0, 1))
+        by_expert = clean.new_zeros(len(x), self.num_experts + 1)  # padding goes to the last column
+        importance = by_expert.scatter(1, routing.index, routing.weights).sum(0)[:-1]
         if self.training and self.top_k < self.num_experts:
             # A smooth count: the chance that fresh noise would lift an expert past the k-th best of the others.
             last_in, first_out = noisy.topk(self.top_k + 1).values[:, -2:].split(1, dim=1)
-            chance = torch.special.ndtr((clean - torch.where(chosen.any(1), first_out, last_in)) / spread)
+            chance = torch.special.ndtr((clean - torch.where(noisy >= last_in, first_out, last_in)) / spread)
             load = (chance if mask is None else chance.where(mask[:, None], 0)).sum(0)
         else:
             load = RouterTotals(routing.totals).counts
-        return self.enforce_capacity(routing._replace(loss=_cv_squared(importance) + _cv_squared(load)), mask)
+        loss = _cv_squared(importance) + _cv_squared(load)
+        return self.enforce_capacity(Routing(routing.index, routing.weights, routing.totals, loss), mask)
 
 
 class GShardRouter(TopKRouter):
@@ -110,8 +110,7 @@ class GShardRouter(TopKRouter):
         routing = Routing.from_logits(logits, index, logits.softmax(-1).gather(1, index), mask)
 
         totals = RouterTotals(routing.totals)
-        firsts = count(routing.index[:, 0], self.num_experts)
-        loss = self.num_experts * (firsts * totals.probabilities).sum() / totals.tokens.clamp(min=1) ** 2
+        loss = balance_loss(count(routing.index[:, 0], self.num_experts), totals.probabilities, totals.tokens)
 
         index, weights, *_ = self.enforce_capacity(routing, mask)
         if sample:

@@ -48,6 +48,11 @@ def count(index: Tensor, num_experts: int) -> Tensor:
     return index.new_zeros(num_experts + 1).scatter_add(0, index, torch.ones_like(index))[:-1]
 
 
+def balance_loss(counts: Tensor, probabilities: Tensor, tokens: Tensor) -> Tensor:
+    """E * sum(f * P) along the last axis, from sums over `tokens` tokens. Zero if there are none."""
+    return counts.shape[-1] * (counts * probabilities).sum(-1) / (counts.sum(-1) * tokens).clamp(min=1)
+
+
 def dropped_share(routing: Routing) -> Tensor:
     """The part of the real tokens' assignments that no expert took."""
     totals = RouterTotals(routing.totals.detach())
@@ -57,9 +62,6 @@ def dropped_share(routing: Routing) -> Tensor:
 
 def adapt(result: Any, tokens: int, mask: Tensor | None, num_experts: int) -> Routing:
     """Make a `Routing` of what a plain module returned: `(index, weights)`, or `(loss, combine, mask)`."""
-    if isinstance(result, Routing):
-        index, weights = _without_padding(result.index, result.weights, mask, num_experts)
-        return result._replace(index=index, weights=weights)
     match result:
         case (Tensor() as index, Tensor() as weights):
             loss = None

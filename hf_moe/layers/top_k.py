@@ -105,7 +105,9 @@ class TopKRouter(Router):
         routing = Routing.from_logits(logits, index, weights, mask)
         if self.balance_bias is not None and self.training and not recomputing():
             load = RouterTotals(routing.totals.detach()).counts
-            self._step_load.setdefault(load.device, torch.zeros_like(load)).add_(load)
+            if load.device not in self._step_load:
+                self._step_load[load.device] = torch.zeros_like(load)
+            self._step_load[load.device].add_(load)  # in place, so that a CUDA graph's replays count too
         return routing
 
     def enforce_capacity(self, routing: Routing, mask: Tensor | None) -> Routing:

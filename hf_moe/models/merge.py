@@ -54,7 +54,7 @@ def merge_to_moe(
     family, differ = family_of(merged.config), False
     for index, layer in convert_to_moe(merged, config).moe_layers().items():
         mlps = [family.read_mlp(family.blocks(model)[index].mlp) for model in dense]
-        stacked = DenseMLP(*(_stack(parts, layer.router.weight.device) for parts in zip(*mlps, strict=True)))
+        stacked = DenseMLP._make(_stack(parts, layer.router.weight.device) for parts in zip(*mlps, strict=True))
         differ |= any(part is not None and bool((part != part[0]).any()) for part in stacked)
         _install(stacked, layer.experts, config.seed)
     if not differ:

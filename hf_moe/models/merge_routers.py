@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from hf_moe.layers import Routing
 
-Batch = Tensor | Mapping[str, Any]
+Batch = Tensor | Sequence[int] | Mapping[str, Any]
 
 RIDGE = 0.01  # relative to each input's mean square
 MAX_EXPLAINED = 0.95  # a sample with fewer tokens than the model is wide is fitted perfectly, which proves nothing

@@ -165,6 +165,8 @@ def test_other_mistakes_are_named():
     router = TopKRouter(4, 2)
     with pytest.raises(ValueError, match=r"mask has shape \(3, 2\)"):
         from_config()(torch.randn(2, 3, 16), torch.ones(3, 2))
+    with pytest.raises(TypeError, match="without seeing the mask"):
+        MoELayer(nn.Sequential(router), [nn.Identity()] * 2)(torch.randn(2, 4), torch.ones(2))
     with pytest.raises(ValueError, match="one width"):
         MoELayer(router, [nn.Linear(4, 4), nn.Linear(4, 5)])(torch.randn(2, 4))
     with pytest.raises(ValueError, match="experts is empty"):
