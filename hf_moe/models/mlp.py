@@ -1,9 +1,11 @@
 """The module that takes the place of a block's MLP."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
+from accelerate.utils import align_module_device
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.activations import ACT2FN
@@ -38,10 +40,12 @@ class MoEMLP(MoELayer):
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         if mask is None and self._mask is not None:
             mask = self._mask[:, -x.shape[1] :].to(x.device)
-        if self._eager:
-            with use_kernels("torch"):
-                y = super().forward(x, mask)
-        else:
+        # Low-rank experts read their base without calling it, so accelerate would leave its offloaded weights unloaded.
+        base = self.experts._modules.get("base")
+        with (
+            use_kernels("torch") if self._eager else nullcontext(),
+            align_module_device(base) if hasattr(base, "_hf_hook") else nullcontext(),
+        ):
             y = super().forward(x, mask)
         return nn.functional.dropout(y, self.dropout) if self.dropout and self.training else y
 
