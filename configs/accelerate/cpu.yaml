@@ -3,4 +3,3 @@ compute_environment: LOCAL_MACHINE
 distributed_type: MULTI_GPU  # accelerate's name for "start several processes"; MULTI_CPU starts one, or needs MPI
 num_processes: 4
 use_cpu: true
-main_process_ip: 127.0.0.1

@@ -126,16 +126,17 @@ class _Sharded:
         # TrainingArguments has reset accelerate's state. Were it missed, DDP would refuse the model.
         announce_fsdp(self._mesh.device_type)
 
-    def set_requires_gradient_sync(self, requires_gradient_sync: bool, *, recurse: bool = True) -> None:
-        super().set_requires_gradient_sync(requires_gradient_sync, recurse=recurse)  # type: ignore[misc]
+    def set_requires_gradient_sync(self: Any, requires_gradient_sync: bool, *, recurse: bool = True) -> None:
+        super().set_requires_gradient_sync(requires_gradient_sync, recurse=recurse)
         self._expert_gradients.synchronize = requires_gradient_sync
 
-    def save_pretrained(self, *args: Any, state_dict: dict[str, Any] | None = None, **kwargs: Any) -> None:
+    def save_pretrained(self: Any, *args: Any, state_dict: dict[str, Any] | None = None, **kwargs: Any) -> None:
         """Write an ordinary checkpoint from rank 0. All ranks must call this, unless given the whole `state_dict`."""
-        gathering = state_dict is None
-        if gathering:
-            state_dict = get_model_state_dict(self, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
+        options = StateDictOptions(full_state_dict=True, cpu_offload=True)
+        weights = get_model_state_dict(self, options=options) if state_dict is None else state_dict
         if distributed.get_rank() == 0:
-            super().save_pretrained(*args, state_dict=state_dict, **kwargs)  # type: ignore[misc]
-        if gathering:
+            # Gathering has made two tensors of each tied weight, and Transformers would store both.
+            tied = {name: weights[source] for name, source in self.all_tied_weights_keys.items() if source in weights}
+            super().save_pretrained(*args, state_dict=weights | tied, **kwargs)
+        if state_dict is None:
             distributed.barrier()  # so that any rank can read the files at once

@@ -1,0 +1,86 @@
+"""Sharded training on the kernels. Two gloo ranks can share one card; NCCL needs a card for each rank."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+
+from hf_moe import Schedule
+from hf_moe.kernels.cuda.driver import Kernel
+from tests.ranks import run_ranks
+from tests.sharded import ADAMW, NO_ROUTER_LOSS, OVERLAPPED, SGD, Run, assert_close
+
+ON_GPU = {"use_cpu": False}
+EVERY_EXPERT = NO_ROUTER_LOSS | {"top_k": 8}  # so that rounding to 16 bits changes no token's choice
+# Each run, and how close to one process it must come.
+PRECISIONS = {
+    "float32": (Run(arguments=SGD | ON_GPU), (1e-5, "absolute")),
+    "adamw": (Run(arguments=ADAMW | ON_GPU), (1e-3, "relative")),
+    "bf16": (Run(moe=EVERY_EXPERT, arguments=SGD | ON_GPU | {"bf16": True}), (0.05, "relative")),
+    "fp16": (Run(moe=EVERY_EXPERT, arguments=SGD | ON_GPU | {"fp16": True}), (0.01, "relative")),
+}
+SCHEDULES = {"plain": None, "smart": Schedule(group_size=1), "shadowing": OVERLAPPED}
+
+
+def train_each(runs, folder):
+    """Each run's results, with the names of our kernels that it launched."""
+    results, launch = {}, Kernel.__call__
+    for number, (name, run) in enumerate(runs.items()):
+        launched = set()
+
+        def spy(kernel, *args, launched=launched, **kwargs):
+            launched.add(kernel.defines["NAME"])
+            launch(kernel, *args, **kwargs)
+
+        with mock.patch.object(Kernel, "__call__", spy):
+            results[name] = run.train(folder / str(number)) | {"kernels": launched}
+    return results
+
+
+def on_cuda(ranks, backend, runs, folder):
+    return run_ranks(ranks, train_each, runs, folder, backend=backend, device="cuda")
+
+
+@pytest.fixture(scope="module")
+def one_card(tmp_path_factory):
+    """The results of one NCCL rank, plain and sharded, and of two gloo ranks. Starting them takes most of the time."""
+    runs = {precision: run for precision, (run, _) in PRECISIONS.items()}
+    alone = {(precision, size): run.on(size) for precision, run in runs.items() for size in (None, 1)}
+    shared = {
+        (precision, name): replace(run.on(2, schedule), save=False)
+        for precision, run in runs.items()
+        for name, schedule in SCHEDULES.items()
+    }
+    with ThreadPoolExecutor() as pool:
+        nccl = pool.submit(on_cuda, 1, "nccl", alone, tmp_path_factory.mktemp("nccl"))
+        gloo = pool.submit(on_cuda, 2, "gloo", shared, tmp_path_factory.mktemp("gloo"))
+    return nccl.result()[0], gloo
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_two_gloo_ranks_on_one_card_train_as_one_process_does(precision, schedule, one_card):
+    alone, gloo = one_card
+    ranks, expected = [rank[precision, schedule] for rank in gloo.result()], alone[precision, None]
+    assert_close(ranks, expected, 2, *PRECISIONS[precision][1])
+    products = {name for name in expected["kernels"] if "_sm" in name or "_general_" in name}
+    assert products and all(products <= rank["kernels"] for rank in ranks)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_nccl_starts_at_world_size_one(precision, one_card):
+    alone, _ = one_card
+    assert_close([alone[precision, 1]], alone[precision, None], 1, *PRECISIONS[precision][1])
+
+
+@pytest.mark.multi_gpu
+def test_two_nccl_ranks_train_as_one_process_does(tmp_path):
+    for precision, (run, limit) in PRECISIONS.items():
+        (alone,) = on_cuda(1, "nccl", {"plain": run}, tmp_path / precision / "one")
+        sharded = {name: run.on(2, schedule) for name, schedule in SCHEDULES.items()}
+        ranks = on_cuda(2, "nccl", sharded | {"replicas": run.on(1)}, tmp_path / precision / "two")
+        for name in ranks[0]:
+            assert_close([rank[name] for rank in ranks], alone["plain"], 2 if name in sharded else 1, *limit)
