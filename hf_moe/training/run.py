@@ -176,7 +176,7 @@ def _save(trainer: Trainer, recipe: Recipe, replace: bool) -> None:
     if trainer.args.should_save:
         trainer.model.config.use_cache = True  # Trainer turns it off, and generation wants it
         with model_folder(trainer.args.output_dir, overwrite=replace) as partial:
-            trainer.model.save_pretrained(partial, state_dict=weights)
+            trainer.model.save_pretrained(partial, state_dict=weights, trained_only=recipe.run.save_trained_only)
             trainer.processing_class.save_pretrained(partial)
             trainer.state.save_to_json(partial / "trainer_state.json")
         dataset = os.path.expanduser(recipe.data.dataset_name)

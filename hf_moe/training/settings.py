@@ -71,6 +71,7 @@ class RunSettings:
     overwrite: bool = _setting("replace the model and the checkpoints in output_dir", False)
     resume_from_checkpoint: bool | str | None = _setting("a checkpoint, or true for the last one in output_dir")
     router_learning_rate: float | None = _setting("a learning rate for the routers alone")
+    save_trained_only: bool = _setting("leave the dense model's unchanged weights out of the finished model", False)
     card_note: str | None = _setting("a paragraph for the model card")
     push_to_hub: bool = _setting("upload the finished model, its tokenizer and its card", False)
     hub_model_id: str | None = _setting("the repository to upload to; by default named after output_dir")

@@ -132,6 +132,15 @@ def test_dense_weights_freeze_and_routers_take_their_own_rate():
     assert {key for key in start if not torch.equal(start[key], end[key])} == {k for k in start if ".experts." in k}
 
 
+def test_the_low_rank_recipe_saves_only_what_it_trained(workspace):
+    flags = "--model_name_or_path dense --dataset_name text.txt --output_dir out --max_length 32 --max_steps 3"
+    main(["train", "low-rank", "--use_cpu", *flags.split()])
+    saved = load_file("out/model.trained.safetensors")
+    assert all(".mlp." in key and ".base." not in key for key in saved)
+    whole = AutoModelForCausalLM.from_pretrained("out").state_dict()
+    assert all(torch.equal(whole[key], saved[key]) and saved[key].any() for key in saved)
+
+
 def test_a_run_uploads_when_asked_and_checks_its_token_first(workspace):
     with stand_in_hub(workspace / "home") as hub:
         train("--output_dir", "kept", "--hub_token", TOKEN)
