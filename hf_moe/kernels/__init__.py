@@ -4,8 +4,10 @@ Shapes: T tokens, H model width, I expert width, E experts, k experts per token,
 """
 
 from hf_moe.kernels.backend import use_kernels
+from hf_moe.kernels.cuda.compiler import set_kernel_cache
 from hf_moe.kernels.ffn import expert_ffn
-from hf_moe.kernels.grouped import gather, grouped_matmul, scatter
+from hf_moe.kernels.grouped import grouped_matmul
+from hf_moe.kernels.permute import gather, scatter
 from hf_moe.kernels.routing import check_index, drop_overflow, softmax_top_k, sort_by_expert
 from hf_moe.kernels.twins import ACTIVATIONS, activate
 from hf_moe.kernels.types import Activation, Plan, RouterTotals
@@ -22,6 +24,7 @@ __all__ = [
     "gather",
     "grouped_matmul",
     "scatter",
+    "set_kernel_cache",
     "softmax_top_k",
     "sort_by_expert",
     "use_kernels",

@@ -1,14 +1,23 @@
-"""The unfused steps of a layer: tokens to sorted rows, one product per expert, rows back to tokens."""
+"""One matrix product for each expert, over rows that are already sorted."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from hf_moe.kernels import twins
-from hf_moe.kernels.types import Plan
+from hf_moe.kernels.backend import HALF, backend_for
+from hf_moe.kernels.checks import check_axes, check_shape, common_dtype
+from hf_moe.kernels.cuda import general
+from hf_moe.kernels.cuda import rows as launch
+from hf_moe.kernels.cuda.driver import aligned, gpu_of
+from hf_moe.kernels.cuda.gemm import Gemms
+from hf_moe.kernels.cuda.routing import PlanAddresses
+from hf_moe.kernels.opaque import opaque
 
-
-def scatter(x: Tensor, plan: Plan) -> Tensor:
-    """Copy the tokens `x` (T, H) to their sorted rows (R, H). Skipped rows are zero."""
-    return twins.scatter(x, plan)
+# Multiply-adds for each expert above which a cuBLAS call apiece, and the wait for the offsets, beat the general kernel.
+_CUBLAS_FROM = {2: 2**27, 4: 2**28}  # by bytes per number
 
 
 def grouped_matmul(rows: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -16,9 +25,91 @@ def grouped_matmul(rows: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor |
 
     Rows past the last offset give zeros. Follows autocast, as `torch.nn.functional.linear` does.
     """
-    return twins.grouped_matmul(rows, weight, offsets, bias)
+    check_axes("rows", rows, "(R, in)")
+    check_axes("weight", weight, "(E, out, in)")
+    num_experts, width, _ = weight.shape
+    check_shape("weight", weight, "(E, out, in)", (num_experts, width, rows.shape[1]), rows)
+    check_shape("bias", bias, "(E, out)", (num_experts, width), rows)
+    check_shape("offsets", offsets, "(E + 1,)", (num_experts + 1,), rows)
+    backend, dtype = backend_for(rows), common_dtype(rows, weight, bias)
+    if backend == "torch" and not torch.compiler.is_compiling():
+        return twins.grouped_matmul(rows, weight, offsets, bias)
+    bias = None if bias is None else bias.to(dtype).contiguous()
+    return _GroupedMatmul.apply(rows.to(dtype).contiguous(), weight, bias, offsets.int().contiguous(), backend)
 
 
-def gather(rows: Tensor, plan: Plan, weights: Tensor | None = None) -> Tensor:
-    """Sum each token's k `rows` (R, H), times `weights` (T, k) if given, into (T, H). Skipped ones add nothing."""
-    return twins.gather(rows, plan, weights)
+class _GroupedMatmul(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor, backend: str) -> Tensor:
+        low = weight.to(x.dtype)
+        ctx.save_for_backward(x if weight.requires_grad else None, low if x.requires_grad else None, offsets)
+        ctx.settings = backend, weight.dtype, weight.mT.is_contiguous(), bias is not None and bias.requires_grad
+        return _linear(x, low, bias, offsets, backend)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight, offsets), (backend, dtype, transposed, biased) = ctx.saved_tensors, ctx.settings
+        dy, d_weight = dy.contiguous(), None
+        dx = None if weight is None else _linear(dy, weight.mT, None, offsets, backend)
+        if x is not None:  # laid out as the weight is, so that autograd need not copy it
+            dtype = dtype if dtype == torch.float32 else dy.dtype
+            d_weight = _outer(x, dy, offsets, dtype, backend).mT if transposed else _outer(dy, x, offsets, dtype, backend)
+        return dx, d_weight, _sums(dy, offsets, backend) if biased else None, None, None
+
+
+def _way(backend: str, x: Tensor, num_experts: int, width: int) -> str:
+    size, depth = x.shape
+    if backend == "torch" or not size * depth * width:
+        return "loop"
+    if x.dtype in HALF and not depth % 8 and not width % 8:
+        return "tensor cores"
+    large = size * depth * width > _CUBLAS_FROM[x.dtype.itemsize] * num_experts
+    return "loop" if large and not torch.cuda.is_current_stream_capturing() else "general"
+
+
+def _gemms(backend: str, x: Tensor, offsets: Tensor) -> Gemms:
+    return Gemms(gpu_of(x), backend, PlanAddresses(0, 0, 0, offsets.data_ptr(), 0), len(x), len(offsets) - 1)
+
+
+def _launch_linear(x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor, backend: str) -> Tensor:
+    way = _way(backend, x, *weight.shape[:2])
+    if way == "loop":
+        with torch.autocast(x.device.type, enabled=False):
+            return twins.grouped_matmul(x, weight, offsets, bias)
+    out = x.new_zeros((len(x), weight.shape[1]))
+    if way == "general":
+        return general.linear(x, weight, bias, offsets, out)
+    transposed = weight.mT.is_contiguous()
+    stored = aligned(weight.mT if transposed else weight.contiguous())
+    return _gemms(backend, x, offsets).linear(aligned(x), stored, bias if bias is None else aligned(bias), out, transposed)
+
+
+def _launch_outer(a: Tensor, b: Tensor, offsets: Tensor, dtype: torch.dtype, backend: str) -> Tensor:
+    way = _way(backend, a, len(offsets) - 1, b.shape[1])
+    if way == "loop":
+        pairs = zip(twins.split(a, offsets), twins.split(b, offsets), strict=True)
+        return torch.stack([left.T @ right for left, right in pairs]).to(dtype)
+    out = _outer_shapes(a, b, offsets, dtype)
+    if way == "general":
+        return general.weight_gradient(a, b, offsets, out)
+    return _gemms(backend, a, offsets).weight_gradient(aligned(a), aligned(b), out, flipped=False)
+
+
+def _launch_sums(y: Tensor, offsets: Tensor, backend: str) -> Tensor:
+    if backend == "torch":
+        return torch.stack([group.sum(0, dtype=y.dtype) for group in twins.split(y, offsets)])
+    return launch.sum_rows(y, offsets, _sums_shapes(y, offsets))
+
+
+def _outer_shapes(a: Tensor, b: Tensor, offsets: Tensor, dtype: torch.dtype, *_: object) -> Tensor:
+    return a.new_empty((offsets.shape[0] - 1, a.shape[1], b.shape[1]), dtype=dtype)
+
+
+def _sums_shapes(y: Tensor, offsets: Tensor, *_: object) -> Tensor:
+    return y.new_empty((offsets.shape[0] - 1, y.shape[1]))
+
+
+_linear = opaque("grouped_linear", _launch_linear, lambda x, weight, *_: x.new_empty((x.shape[0], weight.shape[1])))
+_outer = opaque("grouped_outer", _launch_outer, _outer_shapes)
+_sums = opaque("grouped_sums", _launch_sums, _sums_shapes)

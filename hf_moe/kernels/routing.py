@@ -1,21 +1,41 @@
 """From router logits to a plan: choose experts, enforce their capacity, sort."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from hf_moe.kernels import twins
+from hf_moe.kernels.backend import backend_for
+from hf_moe.kernels.checks import check_assignments, check_axes, check_num_experts, check_shape
+from hf_moe.kernels.cuda import routing
+from hf_moe.kernels.opaque import opaque
 from hf_moe.kernels.types import Plan
 
 
 def softmax_top_k(
     logits: Tensor, top_k: int, normalize: bool, mask: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Choose each token's experts from `logits` (T, E), and sum what the losses and logs need.
+    """Choose each token's experts from `logits` (T, E), and sum what the losses and logs need, in float32 at least.
 
     Returns `index` (T, k) int64, best first; `weights` (T, k), their softmax probabilities, made to sum to one if
     `normalize`; and the flat tensor that `RouterTotals` describes. A token that is False in `mask` (T,) gets
     index E and weight 0, and is left out of the totals.
     """
-    return twins.softmax_top_k(logits, top_k, normalize, mask)
+    check_axes("logits", logits, "(T, E)")
+    check_num_experts(logits.shape[1])
+    check_shape("mask", mask, "(T,)", logits.shape[:1], logits)
+    if not 1 <= top_k <= logits.shape[1]:
+        raise ValueError(f"top_k={top_k} must lie between 1 and the number of experts, {logits.shape[1]}.")
+    if logits.dtype.itemsize < 4:
+        logits = logits.float()
+    if mask is not None:
+        mask = mask.bool().contiguous()
+    if backend_for(logits) == "torch":
+        return twins.softmax_top_k(logits, top_k, normalize, mask)
+    run = _TopK.apply if logits.requires_grad else _top_k
+    return run(logits.contiguous(), top_k, normalize, mask)
 
 
 def drop_overflow(index: Tensor, num_experts: int, capacity: int | Tensor, first_choices_first: bool = False) -> Tensor:
@@ -24,12 +44,22 @@ def drop_overflow(index: Tensor, num_experts: int, capacity: int | Tensor, first
     Experts fill in token order, or with every token's first choice before any second. Skipped assignments take no
     slot. `capacity` may be an integer scalar on the device, so that the host need not wait for it.
     """
-    return twins.drop_overflow(index, num_experts, capacity, first_choices_first)
+    check_assignments(index, num_experts)
+    if backend_for(index) == "torch":
+        return twins.drop_overflow(index, num_experts, capacity, first_choices_first)
+    if isinstance(capacity, Tensor):
+        return _drop(index.contiguous(), num_experts, 0, capacity.to(index.device, torch.int64), first_choices_first)
+    return _drop(index.contiguous(), num_experts, min(capacity, index.numel()), None, first_choices_first)
 
 
 def sort_by_expert(index: Tensor, num_experts: int) -> Plan:
     """Count and sort the assignments in `index` (T, k). Those outside [0, E) are skipped."""
-    return twins.sort_by_expert(index, num_experts)
+    check_assignments(index, num_experts)
+    if backend_for(index) == "torch":
+        return twins.sort_by_expert(index, num_experts)
+    size = index.numel()
+    order, rows, _, offsets, _ = _sort(index.contiguous(), num_experts).split([size] * 3 + [num_experts + 1, num_experts])
+    return Plan(offsets, order, rows.view(index.shape))
 
 
 def check_index(index: Tensor, num_experts: int) -> None:
@@ -41,3 +71,32 @@ def check_index(index: Tensor, num_experts: int) -> None:
             f"index{where} is {index[tuple(where)].item()}, but there are {num_experts} experts. "
             f"Use values from 0 to {num_experts - 1}."
         )
+
+
+class _TopK(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, k: int, normalize: bool, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        index, weights, totals = _top_k(logits, k, normalize, mask)
+        ctx.save_for_backward(logits, index)
+        ctx.normalize = normalize
+        if not torch.compiler.is_compiling():
+            ctx.set_materialize_grads(False)
+        return index, weights, totals
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, _: Any, d_weights: Tensor | None, d_totals: Tensor | None) -> tuple[Tensor | None, ...]:
+        logits, index = ctx.saved_tensors
+        d_weights, d_totals = [d if d is None else d.contiguous() for d in (d_weights, d_totals)]
+        return _top_k_gradient(logits, index, d_weights, d_totals, ctx.normalize), None, None, None
+
+
+def _top_k_shapes(logits: Tensor, k: int, *_: object) -> tuple[Tensor, Tensor, Tensor]:
+    weights = logits.new_empty((logits.shape[0], k))
+    return weights.long(), weights, logits.new_empty(2 * logits.shape[1] + 3)
+
+
+_top_k = opaque("top_k", routing.top_k, _top_k_shapes)
+_top_k_gradient = opaque("top_k_gradient", routing.top_k_gradient, lambda logits, *_: torch.empty_like(logits))
+_drop = opaque("drop", routing.drop, lambda index, *_: torch.empty_like(index))
+_sort = opaque("sort", routing.sort, routing.empty_plan)

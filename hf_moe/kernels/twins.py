@@ -1,6 +1,7 @@
 """The PyTorch twin of each kernel: what runs where the kernels do not, and what they are tested against."""
 
 from functools import partial
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -75,9 +76,18 @@ def gather(rows: Tensor, plan: Plan, weights: Tensor | None) -> Tensor:
     return picked.sum(1).to(rows.dtype)
 
 
+def split(rows: Tensor, offsets: Tensor) -> tuple[Tensor, ...]:
+    """Each expert's rows. The host waits for the offsets here."""
+    bounds = offsets.tolist()
+    counts = [end - begin for begin, end in pairwise([*bounds, len(rows)])]
+    if bounds[0] or min(counts) < 0:
+        raise ValueError(f"offsets must start at 0, never fall, and stay within the {len(rows)} rows, but are {bounds}.")
+    return rows.split(counts)[:-1]
+
+
 def grouped_matmul(rows: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None) -> Tensor:
-    counts = offsets.diff().tolist()  # the host waits here
-    *groups, skipped = rows.split([*counts, len(rows) - sum(counts)])
     biases = [None] * len(weight) if bias is None else bias.unbind()
-    products = [functional.linear(*operands) for operands in zip(groups, weight.unbind(), biases, strict=True)]
-    return torch.cat([*products, products[0].new_zeros(len(skipped), weight.shape[1])])
+    operands = zip(split(rows, offsets), weight.unbind(), biases, strict=True)
+    products = [functional.linear(*expert) for expert in operands]
+    skipped = len(rows) - sum(map(len, products))
+    return torch.cat([*products, products[0].new_zeros(skipped, weight.shape[1])])

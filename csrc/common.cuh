@@ -1,0 +1,162 @@
+// Number formats and warp tools for every kernel. NVRTC compiles these files with no toolkit header.
+//
+// Shapes: T tokens, H model width, I expert width, E experts, k experts per token, R = T * k routed rows.
+// A kernel is a struct with Params, THREADS, BLOCKS_PER_SM and run(); entry.cu makes one of them launchable.
+// Sums are kept in float32 and taken in a fixed order, so results repeat bit for bit.
+#pragma once
+
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+struct bf16 { unsigned short bits; };
+struct fp16 { unsigned short bits; };
+
+template <class A, class B> constexpr bool SAME = false;
+template <class A> constexpr bool SAME<A, A> = true;
+
+constexpr u32 WHOLE_WARP = 0xffffffffu;
+
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+inline int lane_id() { return threadIdx.x % 32; }
+
+// Two 16-bit numbers in one word, `low` first in memory.
+template <class T> inline u32 pack(float low, float high) {
+  u32 word;
+  if constexpr (SAME<T, bf16>) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}
+
+inline float widen(float x) { return x; }
+inline float widen(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
+inline float widen(fp16 x) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+  return wide;
+}
+
+template <class T> inline T narrow(float x) {
+  if constexpr (SAME<T, float>) return x;
+  else return T{static_cast<unsigned short>(pack<T>(x, 0.f))};
+}
+
+template <class T> inline float2 unpack(u32 word) {
+  if constexpr (SAME<T, bf16>) return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000u)};
+  else return {widen(T{static_cast<unsigned short>(word)}), widen(T{static_cast<unsigned short>(word >> 16)})};
+}
+
+// N neighbouring numbers, widened. N is 8, moved 16 bytes at a time from an address aligned to that, or 1.
+template <int N> struct Floats {
+  static_assert(N == 1 || N == 8);
+  float at[N];
+
+  template <class T> static Floats load(const T* from) {
+    if constexpr (N == 1) {
+      return {widen(*from)};
+    } else if constexpr (SAME<T, float>) {
+      const float4 a = reinterpret_cast<const float4*>(from)[0], b = reinterpret_cast<const float4*>(from)[1];
+      return {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
+    } else {
+      const uint4 words = *reinterpret_cast<const uint4*>(from);
+      const float2 a = unpack<T>(words.x), b = unpack<T>(words.y), c = unpack<T>(words.z), d = unpack<T>(words.w);
+      return {a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y};
+    }
+  }
+
+  template <class T> uint4 packed() const {
+    return {pack<T>(at[0], at[1]), pack<T>(at[2], at[3]), pack<T>(at[4], at[5]), pack<T>(at[6], at[7])};
+  }
+
+  template <class T> void store(T* to) const {
+    if constexpr (N == 1) {
+      *to = narrow<T>(at[0]);
+    } else if constexpr (SAME<T, float>) {
+      reinterpret_cast<float4*>(to)[0] = {at[0], at[1], at[2], at[3]};
+      reinterpret_cast<float4*>(to)[1] = {at[4], at[5], at[6], at[7]};
+    } else {
+      *reinterpret_cast<uint4*>(to) = packed<T>();
+    }
+  }
+
+  void add(const Floats& other, float scale) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) at[i] += scale * other.at[i];
+  }
+};
+
+// Gives each aligned group of LANES lanes its sum.
+template <int LANES = 32> inline float lane_sum(float x) {
+#pragma unroll
+  for (int reach = LANES / 2; reach; reach /= 2) x += __shfl_xor_sync(WHOLE_WARP, x, reach);
+  return x;
+}
+
+template <class T> inline T lane_max(T x) {
+#pragma unroll
+  for (int reach = 16; reach; reach /= 2) x = max(x, __shfl_xor_sync(WHOLE_WARP, x, reach));
+  return x;
+}
+
+// The sum over this lane and those before it.
+inline int lane_scan(int x) {
+#pragma unroll
+  for (int reach = 1; reach < 32; reach *= 2) {
+    const int earlier = __shfl_up_sync(WHOLE_WARP, x, reach);
+    if (lane_id() >= reach) x += earlier;
+  }
+  return x;
+}
+
+// The last i below `count` with key(i) <= value, for a key that never falls; 0 if there is none.
+template <class Key> inline int last_at_most(int value, int count, Key key) {
+  int low = 0;
+  for (int high = count; high - low > 1;) {
+    const int middle = (low + high) / 2;
+    (key(middle) <= value ? low : high) = middle;
+  }
+  return low;
+}
+
+// An expert's rows. Offsets can come from the caller, so they are held inside the matrix.
+struct Span {
+  int begin, end;
+
+  static Span of(const int* offsets, int expert, int rows) {
+    const int begin = min(max(offsets[expert], 0), rows);
+    return {begin, min(max(offsets[expert + 1], begin), rows)};
+  }
+};
+
+// From Hopper on, a kernel is launched while the one before it still runs (programmatic dependent launch). It may
+// touch global memory only after await_previous_kernel(), which leaves no launch gap between the two.
+inline void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+inline void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+inline void take_turn() {
+  await_previous_kernel();
+  admit_next_kernel();
+}
+
+// d += a b on the tensor cores of any GPU from Ampere on: a is 16 x 16, b is 16 x 8.
+template <class T> inline void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
+#define MMA(TYPE)                                                                                     \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 "                                  \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                               \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (SAME<T, bf16>) MMA("bf16");
+  else MMA("f16");
+#undef MMA
+}
+
+extern __shared__ __align__(1024) unsigned char dynamic_shared[];

@@ -1,0 +1,73 @@
+// What the tensor-core GEMMs read and write.
+//
+// Every operand is a row-major matrix of 16-bit numbers; stacked weights (E, n, k) are one of E * n rows. All data
+// moves in boxes of 64 x 64, cut off where the expert's rows or the matrix's columns end: what lies beyond reads as
+// zero and is not written. That one rule covers ragged experts, empty experts and widths that no tile divides.
+// Widths are multiples of 8 and addresses of 16, since memory moves 16 bytes at a time.
+#pragma once
+#include "common.cuh"
+
+constexpr int BOX = 64, BOX_BYTES = BOX * BOX * 2, ROW_BYTES = BOX * 2;
+
+struct Box { int row, row_end, column; };
+
+struct alignas(64) Matrix {
+  unsigned char tensor_map[128];  // Hopper only
+  char* data;
+  int width, stride;
+
+  template <class T> T* at(int row, int column) const {
+    return reinterpret_cast<T*>(data) + (i64(row) * stride + column);
+  }
+};
+
+// One struct serves all the GEMMs; operations.cuh says what each makes of it.
+struct GemmParams {
+  Matrix a, b, out[3];
+  const int *offsets, *busiest, *order, *tokens;  // the plan
+  const void* bias;
+  const float* weights;
+  uint4* saved;
+  float* dots;
+  int experts, rows, n;
+  int independent;  // touches nothing that the kernel just before it writes, so need not wait for it
+};
+
+// A box in shared memory has rows of 128 bytes whose 16-byte chunks are permuted against bank conflicts. This is the
+// "128B swizzle" of TMA and wgmma, and needs a box aligned to 1,024 bytes.
+inline u32 swizzled(int row, int chunk) { return row * ROW_BYTES + (chunk ^ (row % 8)) * 16; }
+
+inline u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// One thread's share of a box that 128 threads copy with cp.async: one chunk in each of four rows. Unlike TMA it can
+// gather, taking row r from row tokens[r] of the matrix.
+struct BoxCopy {
+  int source[4];  // -1 past the end
+
+  void find_rows(Box box, const int* tokens) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int row = box.row + threadIdx.x % 128 / 8 + 16 * i;
+      source[i] = row >= box.row_end ? -1 : tokens ? tokens[row] : row;
+    }
+  }
+
+  void start(u32 to, const Matrix& from, Box box) const {
+    const int chunk = threadIdx.x % 8, column = box.column + 8 * chunk;
+    to += swizzled(threadIdx.x % 128 / 8, chunk);
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to + 16 * i * ROW_BYTES),
+                   "l"(from.at<short>(source[i], column)), "r"(source[i] >= 0 && column < from.width ? 16 : 0)
+                   : "memory");
+  }
+};
+
+// Both wgmma and mma.sync leave a box of results spread over four warps, as 16 pairs of neighbouring columns to a
+// thread. Pair i lies at (pair_row(i), pair_column(i)); its sums are 2i and 2i + 1.
+constexpr int PAIRS = 16;
+inline int pair_row(int i) { return threadIdx.x % 128 / 32 * 16 + lane_id() / 4 + i % 2 * 8; }
+inline int pair_column(int i) { return i / 2 * 8 + lane_id() % 4 * 2; }
+
+using Sums = float[2 * PAIRS];
+using Packed = u32[PAIRS];

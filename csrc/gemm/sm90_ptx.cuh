@@ -1,0 +1,156 @@
+// Hopper's instructions, each under a plain name: mbarriers, TMA and wgmma.
+#pragma once
+#include "gemm/operands.cuh"
+
+// A barrier in shared memory that counts arrivals and bytes, and flips its phase each time both are complete.
+struct Barrier {
+  u32 address;
+
+  void init(int arrivals) const { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals)); }
+
+  void arrive_expecting(int bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+  }
+
+  // Arrives once this thread's cp.async copies have landed.
+  void arrive_after_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+  }
+
+  // Arrives at this barrier's twin in the given block of the cluster.
+  void arrive_in(int block) const {
+    asm volatile("{.reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [twin];}"
+                 ::"r"(address), "r"(block) : "memory");
+  }
+
+  void wait(u32 phase) const {
+#ifdef BOUNDED_WAITS
+    const i64 deadline = clock64() + (1ll << 32);
+#endif
+    for (u32 done = 0; !done;) {
+      asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+                   : "=r"(done) : "r"(address), "r"(phase) : "memory");
+#ifdef BOUNDED_WAITS
+      if (!done && clock64() > deadline) __trap();
+#endif
+    }
+  }
+};
+
+inline void publish_barriers_to_cluster() {
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+inline void sync_threads(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+inline void signal_threads(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+
+// True in one lane of a converged warp, the same one each time.
+inline bool elected() {
+  u32 chosen;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(chosen));
+  return chosen;
+}
+
+template <int COUNT> inline void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> inline void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+// TMA cuts a box off only at the edge of its tensor, but ours must end where their expert does. So a tensor map shows
+// the matrix as (column, row in a window of 64, the row before which that window ends). A box of n real rows starts
+// n rows short of the end of the window that ends with it, and the rest of the box falls outside.
+struct Window {
+  int column, row, end;
+
+  Window(Box box) {
+    const int real = min(max(box.row_end - box.row, 0), BOX);
+    column = box.column, row = BOX - real, end = box.row + real;
+  }
+};
+
+inline void tma_load(u32 to, const Matrix& from, Window at, Barrier done) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
+               ::"r"(to), "l"(from.tensor_map), "r"(at.column), "r"(at.row), "r"(at.end), "r"(done.address) : "memory");
+}
+
+// Loads into both blocks of the cluster, and reports to the barrier in each.
+inline void tma_load_for_both(u32 to, const Matrix& from, Window at, Barrier done) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+               "[%0], [%1, {%2, %3, %4}], [%5], %6;"
+               ::"r"(to), "l"(from.tensor_map), "r"(at.column), "r"(at.row), "r"(at.end), "r"(done.address),
+                 "h"(static_cast<unsigned short>(0b11)) : "memory");
+}
+
+inline void tma_store(const Matrix& to, Window at, u32 from) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
+               ::"l"(to.tensor_map), "r"(at.column), "r"(at.row), "r"(at.end), "r"(from) : "memory");
+}
+
+inline void commit_tma_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until at most PENDING of this thread's commits still read shared memory.
+template <int PENDING> inline void await_tma_reads() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}
+
+inline void await_tma_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+inline void show_shared_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Four 8 x 8 matrices from a warp's registers to the rows that its lanes point at.
+template <bool FLIPPED> inline void store_matrices(u32 row, const u32* words) {
+#define STMATRIX(FLIP)                                                                  \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" FLIP ".shared.b16 [%0], {%1, %2, %3, %4};" \
+               ::"r"(row), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory")
+  if constexpr (FLIPPED) STMATRIX(".trans");
+  else STMATRIX("");
+#undef STMATRIX
+}
+
+// Describes to wgmma the `slice`-th 16 terms of the swizzled boxes that start at `address`. Terms run along a box's
+// rows, or down them if TRANSPOSED.
+template <bool TRANSPOSED> inline u64 describe(u32 address, int slice) {
+  constexpr u32 SWIZZLE_128B = 1u << 30, NEXT_8_ROWS = 8 * ROW_BYTES / 16, NEXT_BOX = BOX_BYTES / 16;
+  const u32 start = (address & 0x3ffff) / 16 + slice * (TRANSPOSED ? 16 * ROW_BYTES : 32) / 16;
+  return u64(SWIZZLE_128B | NEXT_8_ROWS) << 32 | ((NEXT_BOX << 16) + start);
+}
+
+inline void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING> inline void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+
+// Keeps the compiler from reading sums ahead of the wgmma_wait that comes before this.
+inline void pin(Sums& sums) {
+#pragma unroll
+  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+}
+
+#define BOX_0 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+              "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define BOX_1 "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+              "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define BOX_2 "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
+              "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define BOX_3 "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
+              "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define SUMS_4(S, I) "+f"(S[I]), "+f"(S[I + 1]), "+f"(S[I + 2]), "+f"(S[I + 3])
+#define SUMS_16(S, I) SUMS_4(S, I), SUMS_4(S, I + 4), SUMS_4(S, I + 8), SUMS_4(S, I + 12)
+#define SUMS(S) SUMS_16(S, 0), SUMS_16(S, 16)
+#define WGMMA_AS(TYPE, N, REGISTERS, A, B, ADD, FLIPS, ...)                                             \
+  asm volatile("{.reg .pred add; setp.ne.b32 add, " ADD ", 0; wgmma.mma_async.sync.aligned.m64n" N "k16" \
+               ".f32." TYPE "." TYPE " {" REGISTERS "}, " A ", " B ", add, 1, 1, " FLIPS ";}"            \
+               : __VA_ARGS__ : "l"(a), "l"(b), "r"(int(add)), "n"(int(A_TRANSPOSED)), "n"(int(B_TRANSPOSED)))
+#define WGMMA(...)                                            \
+  if constexpr (SAME<T, bf16>) WGMMA_AS("bf16", __VA_ARGS__); \
+  else WGMMA_AS("f16", __VA_ARGS__)
+
+// Starts d = a b, or d += a b, over 16 terms, for one box of A and PIECES boxes of B.
+template <class T, bool A_TRANSPOSED, bool B_TRANSPOSED, int PIECES>
+inline void wgmma(Sums (&d)[PIECES], u64 a, u64 b, bool add) {
+  static_assert(2 <= PIECES && PIECES <= 4);
+  if constexpr (PIECES == 2) {
+    WGMMA("128", BOX_0 ", " BOX_1, "%64", "%65", "%66", "%67, %68", SUMS(d[0]), SUMS(d[1]));
+  } else if constexpr (PIECES == 3) {
+    WGMMA("192", BOX_0 ", " BOX_1 ", " BOX_2, "%96", "%97", "%98", "%99, %100", SUMS(d[0]), SUMS(d[1]), SUMS(d[2]));
+  } else {
+    WGMMA("256", BOX_0 ", " BOX_1 ", " BOX_2 ", " BOX_3, "%128", "%129", "%130", "%131, %132", SUMS(d[0]), SUMS(d[1]),
+          SUMS(d[2]), SUMS(d[3]));
+  }
+}

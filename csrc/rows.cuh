@@ -1,0 +1,131 @@
+// The bandwidth-bound steps around the GEMMs: between tokens (T, width) and sorted rows (R, width), and sums of rows.
+// Matrices are contiguous. N is how many numbers a thread moves at once: 8 if that divides the width, else 1.
+#pragma once
+#include "common.cuh"
+
+// out[r] = x[order[r] / k], or zeros for a skipped row.
+template <class T, int N> struct Scatter {
+  struct Params {
+    const T* x;
+    const int *order, *rows;
+    T* out;
+    int size, top_k, width;
+  };
+  static constexpr int THREADS = 256, BLOCKS_PER_SM = 4;
+
+  static void run(const Params& p) {
+    take_turn();
+    const i64 first = (blockIdx.x * i64(THREADS) + threadIdx.x) * N, row = first / p.width;
+    if (row >= p.size) return;
+    const int assignment = p.order[row];
+    Floats<N> value{};
+    if (u32(assignment) < p.size && p.rows[assignment] >= 0)
+      value = Floats<N>::load(p.x + i64(assignment / p.top_k) * p.width + (first - row * p.width));
+    value.store(p.out + first);
+  }
+};
+
+// out[t] = the sum over j of weights[t, j] * y[rows[t, j]], leaving out rows of -1.
+template <class T, class Out, int N> struct Gather {
+  struct Params {
+    const T* y;
+    const int* rows;
+    const float* weights;  // or null for ones
+    Out* out;
+    int tokens, top_k, width;
+  };
+  static constexpr int THREADS = 256, BLOCKS_PER_SM = 4, IN_FLIGHT = 4;
+
+  static void run(const Params& p) {
+    take_turn();
+    const i64 first = (blockIdx.x * i64(THREADS) + threadIdx.x) * N, token = first / p.width;
+    if (token >= p.tokens) return;
+    const T* const column = p.y + (first - token * p.width);
+    Floats<N> sum{};
+    for (int j = token * p.top_k, end = j + p.top_k; j < end; j += IN_FLIGHT) {
+      int row[IN_FLIGHT];
+#pragma unroll
+      for (int i = 0; i < IN_FLIGHT; ++i) row[i] = j + i < end ? p.rows[j + i] : -1;
+      Floats<N> value[IN_FLIGHT] = {};
+      float weight[IN_FLIGHT] = {};
+#pragma unroll
+      for (int i = 0; i < IN_FLIGHT; ++i) {
+        if (u32(row[i]) >= p.tokens * p.top_k) continue;
+        value[i] = Floats<N>::load(column + i64(row[i]) * p.width);
+        weight[i] = p.weights ? p.weights[j + i] : 1.f;
+      }
+#pragma unroll
+      for (int i = 0; i < IN_FLIGHT; ++i) sum.add(value[i], weight[i]);
+    }
+    sum.store(p.out + first);
+  }
+};
+
+// A bias's gradient: out[e] = the sum over expert e's rows r of y[r], or, if ROUTED, of the token y[tokens[r]] times
+// weights[order[r]]. One block to an expert and ACROSS * N columns.
+template <class T, class Out, int N, bool ROUTED> struct SumRows {
+  struct Params {
+    const T* y;
+    const int *offsets, *order, *tokens;
+    const float* weights;
+    Out* out;
+    int rows, width;
+  };
+  static constexpr int THREADS = 512, BLOCKS_PER_SM = 3, ACROSS = 8, DOWN = THREADS / ACROSS;
+
+  static void run(const Params& p) {
+    __shared__ Floats<N> partial[DOWN][ACROSS];
+    take_turn();
+    const int strips = ceil_div(p.width, ACROSS * N), expert = blockIdx.x / strips;
+    const int across = threadIdx.x % ACROSS, down = threadIdx.x / ACROSS;
+    const int column = (blockIdx.x % strips * ACROSS + across) * N;
+    const Span span = Span::of(p.offsets, expert, p.rows);
+    Floats<N> sum{};
+    if (column < p.width) {
+#pragma unroll 4
+      for (int r = span.begin + down; r < span.end; r += DOWN)
+        sum.add(Floats<N>::load(p.y + i64(ROUTED ? p.tokens[r] : r) * p.width + column),
+                ROUTED ? p.weights[p.order[r]] : 1.f);
+    }
+    for (int half = DOWN / 2; half; half /= 2) {
+      if (down >= half && down < 2 * half) partial[down][across] = sum;
+      __syncthreads();
+      if (down < half) sum.add(partial[down + half][across], 1.f);
+    }
+    if (down == 0 && column < p.width) sum.store(p.out + i64(expert) * p.width + column);
+  }
+};
+
+// The routing weights' gradient, <dy, the expert's output>. The backward GEMM left the share of each of its `parts`
+// column tiles in dots (parts, R); this adds them up, with <dy, the output bias>. LANES threads to a row.
+template <class T> struct RoutingGradient {
+  struct Params {
+    const float* dots;
+    const int *offsets, *order, *tokens;
+    const T *dy, *bias;  // bias (E, width), or null
+    float* out;
+    int rows, parts, experts, width;
+  };
+  static constexpr int THREADS = 256, BLOCKS_PER_SM = 4, LANES = 8;
+
+  static void run(const Params& p) {
+    take_turn();
+    const int row = blockIdx.x * (THREADS / LANES) + threadIdx.x / LANES, lane = threadIdx.x % LANES;
+    float sum = 0.f;
+    if (row < p.offsets[p.experts]) {
+      for (int part = lane; part < p.parts; part += LANES) sum += p.dots[i64(part) * p.rows + row];
+      if (p.bias) {
+        const i64 expert = last_at_most(row, p.experts, [&](int e) { return p.offsets[e]; }), token = p.tokens[row];
+#pragma unroll 4
+        for (int column = 8 * lane; column < p.width; column += 8 * LANES) {
+          const auto dy = Floats<8>::load(p.dy + token * p.width + column);
+          const auto bias = Floats<8>::load(p.bias + expert * p.width + column);
+#pragma unroll
+          for (int i = 0; i < 8; ++i) sum += dy.at[i] * bias.at[i];
+        }
+      }
+    }
+    sum = lane_sum<LANES>(sum);
+    if (lane == 0 && row < p.rows) p.out[p.order[row]] = sum;
+  }
+};

@@ -1,0 +1,46 @@
+"""Checks on what callers pass. A kernel sees only addresses, so a wrong shape or device must be caught before it."""
+
+import torch
+from torch import Tensor
+
+from hf_moe.kernels.backend import compute_dtype
+from hf_moe.kernels.cuda.routing import MAX_EXPERTS
+
+
+def check_shape(name: str, tensor: Tensor | None, legend: str, shape: tuple[int, ...], beside: Tensor) -> None:
+    """`tensor`, if there is one, has this shape and is on the device of `beside`."""
+    if tensor is None:
+        return
+    if tensor.shape != shape:
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but the other arguments make {legend} = {tuple(shape)}.")
+    if tensor.device != beside.device:
+        raise ValueError(f"{name} is on {tensor.device}, but the input is on {beside.device}. Move them to one device.")
+
+
+def check_axes(name: str, tensor: Tensor, legend: str) -> None:
+    """`tensor` has one axis for each name in `legend`, such as "(T, H)"."""
+    if tensor.ndim != legend.count(" ") + 1:
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but must be {legend}.")
+
+
+def check_assignments(index: Tensor, num_experts: int) -> None:
+    check_axes("index", index, "(T, k)")
+    if index.dtype not in (torch.int64, torch.int32):
+        raise TypeError(f"index is {index.dtype}, but must be torch.int64 or torch.int32. Pass index.long().")
+    if not index.shape[1] or index.numel() >= 2**30:
+        raise ValueError(f"index has shape {tuple(index.shape)}, but needs k >= 1 and T * k < 2**30. Split the batch.")
+    check_num_experts(num_experts)
+
+
+def check_num_experts(num_experts: int) -> None:
+    if not 1 <= num_experts <= MAX_EXPERTS:
+        raise ValueError(f"One layer takes 1 to {MAX_EXPERTS} experts, not {num_experts}.")
+
+
+def common_dtype(x: Tensor, *parameters: Tensor | None) -> torch.dtype:
+    """The dtype in which these are multiplied. As for `torch.nn.functional.linear`, only autocast may mix them."""
+    dtype = compute_dtype(x)
+    for parameter in parameters:
+        if parameter is not None and parameter.dtype != x.dtype and compute_dtype(parameter) != dtype:
+            raise TypeError(f"The input is {x.dtype}, but the experts hold {parameter.dtype}. Cast one, or use autocast.")
+    return dtype

@@ -1,0 +1,80 @@
+"""Between tokens and sorted rows. Each direction is the other's gradient."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from hf_moe.kernels import twins
+from hf_moe.kernels.backend import FLOATS, backend_for
+from hf_moe.kernels.checks import check_axes, check_shape
+from hf_moe.kernels.cuda import rows as launch
+from hf_moe.kernels.opaque import opaque
+from hf_moe.kernels.types import Plan
+
+
+def scatter(x: Tensor, plan: Plan) -> Tensor:
+    """Copy the tokens `x` (T, H) to their sorted rows (R, H). Skipped rows are zero."""
+    check_axes("x", x, "(T, H)")
+    check_shape("x", x, "(T, H)", (plan.rows.shape[0], x.shape[1]), plan.rows)
+    if backend_for(x) == "torch" or x.dtype not in FLOATS:
+        return twins.scatter(x, plan)
+    return _Scatter.apply(x, *_permutation(plan))
+
+
+def gather(rows: Tensor, plan: Plan, weights: Tensor | None = None) -> Tensor:
+    """Sum each token's k `rows` (R, H), times `weights` (T, k) if given, into (T, H). Skipped ones add nothing."""
+    check_axes("rows", rows, "(R, H)")
+    check_shape("rows", rows, "(R, H)", (plan.rows.numel(), rows.shape[1]), plan.rows)
+    check_shape("weights", weights, "(T, k)", plan.rows.shape, rows)
+    if backend_for(rows) == "torch" or rows.dtype not in FLOATS:
+        return twins.gather(rows, plan, weights)
+    return _Gather.apply(rows, None if weights is None else weights.float().contiguous(), *_permutation(plan))
+
+
+def _permutation(plan: Plan) -> tuple[Tensor, Tensor]:
+    check_shape("plan.order", plan.order, "(R,)", (plan.rows.numel(),), plan.rows)
+    return plan.order.int().contiguous(), plan.rows.int().contiguous()
+
+
+class _Scatter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, order: Tensor, rows: Tensor) -> Tensor:
+        ctx.save_for_backward(rows)
+        return _scatter(x.contiguous(), order, rows)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
+        return _gather(dy.contiguous(), ctx.saved_tensors[0], None), None, None
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, weights: Tensor | None, order: Tensor, rows: Tensor) -> Tensor:
+        ctx.save_for_backward(y if weights is not None and weights.requires_grad else None, weights, order, rows)
+        return _gather(y.contiguous(), rows, weights)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+        y, weights, order, rows = ctx.saved_tensors
+        dy, d_weights = _scatter(d_out.contiguous(), order, rows), None
+        if y is not None:
+            d_weights = (dy.float() * y).sum(1)[rows].where(rows >= 0, 0)
+        if weights is not None:
+            dy = (dy * weights.where(rows >= 0, 0).flatten()[order, None]).to(dy.dtype)
+        return dy, d_weights, None, None
+
+
+def _gather_shapes(y: Tensor, rows: Tensor, *_: object) -> Tensor:
+    return y.new_empty((rows.shape[0], y.shape[1]))
+
+
+def _launch_gather(y: Tensor, rows: Tensor, weights: Tensor | None) -> Tensor:
+    return launch.gather(y, rows, weights, rows.shape[1], _gather_shapes(y, rows))
+
+
+_scatter = opaque("scatter", launch.scatter, lambda x, order, _: x.new_empty((order.shape[0], x.shape[1])))
+_gather = opaque("gather", _launch_gather, _gather_shapes)

@@ -1,0 +1,26 @@
+import pytest
+import torch
+
+from hf_moe import use_kernels
+
+
+@pytest.fixture(params=[pytest.param(name, marks=pytest.mark.gpu) for name in ("sm90", "sm80")])
+def gpu(request):
+    """The CUDA device, once on each family of kernels."""
+    yield from _on(request.param)
+
+
+@pytest.fixture(params=["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("sm90", "sm80"))])
+def anywhere(request):
+    """The CPU, and then as `gpu`."""
+    yield from ["cpu"] if request.param == "cpu" else _on(request.param)
+
+
+def _on(backend):
+    if backend == "sm90" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    # Leave NaN in the memory that the allocator hands out next, so that a result that was never written shows.
+    junk = [torch.full((size,), torch.nan, device="cuda") for size in [2**17] * 16 + [2**25]]
+    del junk
+    with use_kernels(backend):
+        yield "cuda"

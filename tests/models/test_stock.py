@@ -1,0 +1,95 @@
+"""Transformers' own MoE models under experts_implementation="hf_moe"."""
+
+import copy
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import hf_moe  # noqa: F401  (registers the implementation)
+from hf_moe.models.stock import experts_forward
+from tests.helpers import relative_error
+from tests.kernels.dry_run import dry_run
+
+SIZES = {
+    "vocab_size": 64,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "num_experts_per_tok": 2,
+    "initializer_range": 0.1,
+    "pad_token_id": 0,
+    "eos_token_id": 1,
+}
+MODELS = {
+    "mixtral": {"num_local_experts": 4},
+    "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 96},
+    "olmoe": {"num_experts": 4},
+    "granitemoe": {"num_local_experts": 4},
+    "gpt_oss": {"num_local_experts": 4, "head_dim": 16},
+}
+models = pytest.mark.parametrize("name", MODELS)
+
+
+def build(name, implementation):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(name, **SIZES, **MODELS[name])
+    model = AutoModelForCausalLM.from_config(config, experts_implementation=implementation)
+    for key, parameter in model.named_parameters():
+        if key.endswith("_bias"):
+            torch.nn.init.normal_(parameter, std=0.1)
+    return model
+
+
+def experts_of(model):
+    return next(module for module in model.modules() if hasattr(module, "has_gate"))
+
+
+@models
+def test_logits_and_gradients_match_eager(device, name):
+    ids = torch.randint(2, 64, (3, 40), device=device)
+
+    def run(implementation):
+        model = build(name, implementation).to(device)
+        output = model(ids, labels=ids)
+        return output.logits, *torch.autograd.grad(output.loss, list(model.parameters()))
+
+    assert max(map(relative_error, run("hf_moe"), run("eager"))) < 1e-4
+
+
+@models
+def test_bfloat16_experts_match_eager_float32(device, name):
+    """The experts alone, since rounding further up would change the routing."""
+    ours = experts_of(build(name, "hf_moe")).to(device, torch.bfloat16)
+    eager = copy.deepcopy(ours).float()
+    eager.config._experts_implementation = "eager"
+    x, dy = torch.randn(2, 200, 64, device=device).bfloat16()
+    weights, index = torch.rand(200, 4, device=device).bfloat16().topk(2)
+
+    def run(experts, dtype):
+        leaves = [x.detach().to(dtype).requires_grad_(), weights.detach().to(dtype).requires_grad_()]
+        y = experts(leaves[0], index, leaves[1])
+        return y, *torch.autograd.grad(y, [*leaves, *experts.parameters()], dy.to(dtype))
+
+    assert max(map(relative_error, run(ours, torch.bfloat16), run(eager, torch.float32))) < 0.01
+
+
+@models
+def test_which_kernels_run(name):
+    experts = experts_of(build(name, "hf_moe")).bfloat16()
+    with dry_run("sm90") as gpu:
+        experts(torch.randn(200, 64).bfloat16(), torch.randint(4, (200, 2)), torch.rand(200, 2))
+    expected = ["linear", "linear"] if name == "gpt_oss" else ["up", "linear"]
+    assert [kernel.split("_")[2] for kernel in gpu.launched if kernel.endswith("sm90")] == expected
+
+
+def test_a_modules_own_gate_and_norm_are_kept():
+    experts = experts_of(build("mixtral", "hf_moe"))
+    experts._apply_gate = lambda h: h[:, :96] - h[:, 96:]
+    experts.has_post_expert_norm, experts._apply_post_expert_norm = True, lambda y, ids: y + ids[:, None]
+    x, index = torch.randn(2, 64), torch.tensor([[3], [1]])
+    h = torch.einsum("th,tih->ti", x, experts.gate_up_proj[[3, 1]])
+    expected = torch.einsum("ti,thi->th", experts._apply_gate(h), experts.down_proj[[3, 1]]) + index
+    torch.testing.assert_close(experts_forward(experts, x, index, torch.ones(2, 1)), expected)
