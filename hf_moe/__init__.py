@@ -3,8 +3,9 @@
 Importing this package registers its models with Transformers' Auto classes. The names in `__all__` are public.
 """
 
+from hf_moe import functional
 from hf_moe.config import MoEConfig
-from hf_moe.kernels import use_kernels
+from hf_moe.kernels import set_kernel_cache, use_kernels
 from hf_moe.layers import (
     Experts,
     FeedForward,
@@ -22,6 +23,7 @@ from hf_moe.layers import (
     TopKRouter,
     moe_losses,
 )
+from hf_moe.models import stock  # noqa: F401 (registers experts_implementation="hf_moe")
 from hf_moe.models.convert import convert_to_moe
 from hf_moe.models.export import export_model
 from hf_moe.models.merge import merge_to_moe
@@ -51,8 +53,10 @@ __all__ = [
     "TopKRouter",
     "convert_to_moe",
     "export_model",
+    "functional",
     "merge_to_moe",
     "moe_losses",
+    "set_kernel_cache",
     "shard_experts",
     "use_kernels",
 ]
