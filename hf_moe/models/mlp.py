@@ -1,7 +1,7 @@
 """The module that takes the place of a block's MLP."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -35,17 +35,22 @@ class MoEMLP(MoELayer):
 
     def expect(self, mask: Tensor | None, eager: bool) -> None:
         """Set the attention mask (batch, past and new tokens) for the calls to come, and whether to avoid kernels."""
-        self.__dict__.update(_mask=mask, _eager=eager)  # nn.Module's own setattr is slow enough to show in generation
+        if mask is not None or self._mask is not None or eager != self._eager:  # setattr would show in generation
+            self._mask, self._eager = mask, eager
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         if mask is None and self._mask is not None:
             mask = self._mask[:, -x.shape[1] :].to(x.device)
         # Low-rank experts read their base without calling it, so accelerate would leave its offloaded weights unloaded.
         base = self.experts._modules.get("base")
-        with (
-            use_kernels("torch") if self._eager else nullcontext(),
-            align_module_device(base) if hasattr(base, "_hf_hook") else nullcontext(),
-        ):
+        if self._eager or hasattr(base, "_hf_hook"):
+            with ExitStack() as stack:
+                if self._eager:
+                    stack.enter_context(use_kernels("torch"))
+                if base is not None:
+                    stack.enter_context(align_module_device(base))
+                y = super().forward(x, mask)
+        else:
             y = super().forward(x, mask)
         return nn.functional.dropout(y, self.dropout) if self.dropout and self.training else y
 
