@@ -91,7 +91,7 @@ template <class Op> struct Sm90 {
           ring.filled().arrive_expecting(Op::GATHERS ? Op::PIECES * BOX_BYTES : STAGE_BYTES);
 #pragma unroll
           for (int piece = 0; piece < Op::PIECES; ++piece) {
-            const Window box = Op::b_box(p, tile, step, piece);
+            const Box box = Op::b_box(p, tile, step, piece);
             if (!tile.shares_b) tma_load(ring.b(piece), p.b, box, ring.filled());
             else if (piece % 2 == blockIdx.x % 2) tma_load_for_both(ring.b(piece), p.b, box, ring.filled());
           }

@@ -54,34 +54,30 @@ inline bool elected() {
 template <int COUNT> inline void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> inline void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
-// TMA cuts a box off only at the edge of its tensor, but ours must end where their expert does. So a tensor map shows
-// the matrix as (column, row in a window of 64, the row before which that window ends). A box of n real rows starts
-// n rows short of the end of the window that ends with it, and the rest of the box falls outside.
-struct Window {
-  int column, row, end;
+// TMA cuts a box off only at the edge of its tensor, but ours must end where their expert does. So a tensor map has
+// four axes: the column; the row within a window of WINDOW rows; the row at which that window ends; and a constant,
+// whose stride wraps round 2^64 to step back by the window's length. Rows past the window's end are out of bounds.
+// (Moving the map's base back instead does not work: TMA faults if the base is not mapped, even where it reads none.)
+constexpr int WINDOW = 1 << 30;
+#define COORDINATES(box) "r"(box.column), "r"(WINDOW + box.row - box.row_end), "r"(box.row_end), "r"(WINDOW)
 
-  Window(Box box) {
-    const int real = min(max(box.row_end - box.row, 0), BOX);
-    column = box.column, row = BOX - real, end = box.row + real;
-  }
-};
-
-inline void tma_load(u32 to, const Matrix& from, Window at, Barrier done) {
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
-               ::"r"(to), "l"(from.tensor_map), "r"(at.column), "r"(at.row), "r"(at.end), "r"(done.address) : "memory");
+inline void tma_load(u32 to, const Matrix& from, Box box, Barrier done) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+               "[%0], [%1, {%2, %3, %4, %5}], [%6];"
+               ::"r"(to), "l"(from.tensor_map), COORDINATES(box), "r"(done.address) : "memory");
 }
 
 // Loads into both blocks of the cluster, and reports to the barrier in each.
-inline void tma_load_for_both(u32 to, const Matrix& from, Window at, Barrier done) {
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
-               "[%0], [%1, {%2, %3, %4}], [%5], %6;"
-               ::"r"(to), "l"(from.tensor_map), "r"(at.column), "r"(at.row), "r"(at.end), "r"(done.address),
+inline void tma_load_for_both(u32 to, const Matrix& from, Box box, Barrier done) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+               "[%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
+               ::"r"(to), "l"(from.tensor_map), COORDINATES(box), "r"(done.address),
                  "h"(static_cast<unsigned short>(0b11)) : "memory");
 }
 
-inline void tma_store(const Matrix& to, Window at, u32 from) {
-  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
-               ::"l"(to.tensor_map), "r"(at.column), "r"(at.row), "r"(at.end), "r"(from) : "memory");
+inline void tma_store(const Matrix& to, Box box, u32 from) {
+  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
+               ::"l"(to.tensor_map), COORDINATES(box), "r"(from) : "memory");
 }
 
 inline void commit_tma_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }

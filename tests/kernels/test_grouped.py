@@ -70,3 +70,13 @@ def test_offsets_past_the_rows_end_with_them(gpu, dtype):
     rows, weight = torch.randn(100, 64, device=gpu, dtype=dtype), torch.randn(2, 64, 64, device=gpu, dtype=dtype)
     wild, tame = torch.tensor([[-5, 30, 10**9], [0, 30, 100]], device=gpu)
     assert torch.equal(grouped_matmul(rows, weight, wild), grouped_matmul(rows, weight, tame))
+
+
+def test_matrices_at_the_very_ends_of_an_allocation(gpu):
+    """Beyond these lies unmapped memory, which the hardware must not touch for the part of a box that is cut off."""
+    torch.cuda.empty_cache()
+    block = torch.randn(2**27, device=gpu, dtype=torch.bfloat16)
+    offsets = torch.tensor([0, 8], device=gpu)
+    for rows, weight in [(block[:64], block[-64:]), (block[-64:], block[:64])]:
+        rows, weight = rows.view(8, 8), weight.view(1, 8, 8)
+        torch.testing.assert_close(grouped_matmul(rows, weight, offsets), rows @ weight[0].T)

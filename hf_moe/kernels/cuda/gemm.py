@@ -11,6 +11,7 @@ from hf_moe.kernels.cuda.driver import C_ACTIVATIONS, Gpu, Kernel, ceil_div, ins
 from hf_moe.kernels.cuda.routing import PlanAddresses
 from hf_moe.kernels.cuda.tiles import BOX
 
+_WINDOW = 2**30
 _MATRIX = struct.Struct("128sPii48x")
 _LAYOUT = f"{_MATRIX.size}s" * 5 + "8P4i48x"
 _TEMPLATES = {"linear": "Linear", "up": "Up", "down_gradient": "DownGradient", "weight_gradient": "WeightGradient"}
@@ -37,9 +38,10 @@ def _kernel(
 @lru_cache(maxsize=4096)  # torch's allocator hands out the same addresses step after step
 def _describe(mapped_on: Gpu | None, address: int, rows: int, width: int, stride: int) -> bytes:
     tensor_map = b""
-    if mapped_on:  # as the windows of sm90_ptx.cuh; the first of them lies before the matrix and is never touched
+    if mapped_on:  # see WINDOW in sm90_ptx.cuh
         pitch = 2 * stride
-        tensor_map = mapped_on.tensor_map(address - BOX * pitch, (width, BOX, rows + 1), (pitch, pitch), (BOX, BOX, 1))
+        sizes, strides = (width, _WINDOW, rows + 1, _WINDOW + 1), (pitch, pitch, 2**64 // _WINDOW - pitch)
+        tensor_map = mapped_on.tensor_map(address, sizes, strides, (BOX, BOX, 1, 1))
     return _MATRIX.pack(tensor_map, address, width, stride)
 
 
