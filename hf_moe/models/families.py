@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -34,9 +34,9 @@ class Family:
     activation: Callable[[PreTrainedConfig], str] = lambda config: config.hidden_act
     dropout: Callable[[PreTrainedConfig], float] = lambda config: 0.0  # on the MLP's output
 
-    def blocks(self, model: PreTrainedModel) -> nn.ModuleList:
+    def blocks(self, model: PreTrainedModel) -> list[Any]:
         """The Transformer blocks of `model`, under any head. Each has an `mlp`."""
-        return getattr(model.base_model, self.blocks_name)
+        return list(getattr(model.base_model, self.blocks_name))
 
     def projections(self, mlp: nn.Module) -> dict[str, nn.Module | None]:
         """The linear layers of a dense MLP by name, the down-projection last."""

@@ -1,7 +1,7 @@
 """What a converted model does beyond the dense one. Each mixin goes before a dense class; see `classes.py`."""
 
+from collections import deque
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from typing import Any, ClassVar, TypeGuard
 
@@ -17,7 +17,7 @@ from hf_moe.models.families import family_of
 from hf_moe.models.hub import push_model
 from hf_moe.models.mlp import MoEMLP, freezes_dense, moe_from_mlp
 from hf_moe.models.shard import load_sharded
-from hf_moe.models.trained import load_trained, trained_part
+from hf_moe.models.trained import load_trained, save_trained
 from hf_moe.parallel import Schedule
 
 TAGS = ["hf_moe", "moe"]
@@ -29,6 +29,7 @@ class MoEModel(PreTrainedModel):
     dense_class: ClassVar[type[PreTrainedModel]]
     trunk_class: ClassVar[type[PreTrainedModel]]
     forward_arguments: ClassVar[tuple[str, ...]]
+    model_tags: list[str] | None
     _keep_in_fp32_modules_strict = ("balance_bias",)
 
     def __init__(self, config: PreTrainedConfig, *args: Any, **kwargs: Any) -> None:
@@ -45,7 +46,7 @@ class MoEModel(PreTrainedModel):
 
     def moe_layers(self) -> dict[int, MoEMLP]:
         """The MoE layers, by the index of their block."""
-        blocks = list(family_of(self.config).blocks(self))
+        blocks = family_of(self.config).blocks(self)
         return {index: blocks[index].mlp for index in sorted(self.config.moe["layers"] or range(len(blocks)))}
 
     def adopt(self, layers: dict[int, MoEMLP]) -> None:
@@ -55,7 +56,7 @@ class MoEModel(PreTrainedModel):
             family_of(self.config).blocks(self)[index].mlp = layer
         become(self.base_model, self.trunk_class)
         # Transformers records, as it builds a class, which outputs that class can return: hidden states, for one.
-        PreTrainedModel.__init__(self.trunk_class.__new__(self.trunk_class), self.config)
+        PreTrainedModel.__init__(object.__new__(self.trunk_class), self.config)
         self.model_tags = list(dict.fromkeys([*(self.model_tags or []), *TAGS]))
         self._freeze()
 
@@ -75,8 +76,10 @@ class MoEModel(PreTrainedModel):
 
     def save_pretrained(self, *args: Any, trained_only: bool = False, **kwargs: Any) -> None:
         """Save as Transformers does. With `trained_only`, leave out the weights that are still the dense model's."""
-        with trained_part(self, kwargs.get("state_dict")) if trained_only else nullcontext({}) as part:
-            super().save_pretrained(*args, **kwargs | part)
+        if trained_only:
+            save_trained(partial(super().save_pretrained, *args), self, **kwargs)
+        else:
+            super().save_pretrained(*args, **kwargs)
 
     def push_to_hub(self, repo_id: str, *args: Any, **kwargs: Any) -> Any:
         """Upload the model with its card. See `hub.push_model`."""
@@ -128,8 +131,8 @@ class Trunk(MoEModel):
     """The model under the head: it hands the padding to the MoE layers, and collects their losses."""
 
     last_call: TrainingCall | None = None
-    calls: list[TrainingCall] | None = None
-    """While this is a list, each training pass is added to it. The callback sets it, and empties it."""
+    calls: deque[TrainingCall] | None = None
+    """If set, each training pass is added to it, DataParallel's replicas' too. The callback sets and empties it."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         settings, layers = self.config.moe, self.moe_layers()

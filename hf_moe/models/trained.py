@@ -2,8 +2,8 @@
 
 import copy
 import hashlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -21,9 +21,10 @@ VARIANT = "trained"  # the file is model.trained.safetensors, which no loader mi
 _ACCESS = ("cache_dir", "force_download", "local_files_only", "proxies", "token")
 
 
-@contextmanager
-def trained_part(model: PreTrainedModel, state_dict: dict[str, Tensor] | None) -> Iterator[dict[str, Any]]:
-    """Yield the arguments with which `save_pretrained` writes just the weights that differ from the dense model's.
+def save_trained(
+    save: Callable[..., None], model: PreTrainedModel, state_dict: dict[str, Tensor] | None = None, **kwargs: Any
+) -> None:
+    """Hand `save`, which is `save_pretrained`, just the weights that differ from the dense model's.
 
     They are found by comparing, not by `requires_grad`, so that nothing is lost however the model was changed.
     """
@@ -37,7 +38,7 @@ def trained_part(model: PreTrainedModel, state_dict: dict[str, Tensor] | None) -
         "dense_sha256": _digest(inherited, trained),
     }
     try:
-        yield {"state_dict": trained, "variant": VARIANT, "max_shard_size": 2**62}
+        save(state_dict=trained, variant=VARIANT, **kwargs | {"max_shard_size": 2**62})  # one file
     finally:
         del model.config.trained_only
 
@@ -86,7 +87,8 @@ def _inherited(
             f"Set base_model_name_or_path to where it is. {error}"
         ) from error
     family, paths = family_of(config), {module: path for path, module in dense.named_modules()}
-    blocks, state = family.blocks(dense), {}
+    blocks = family.blocks(dense)
+    state: dict[str, Tensor] = {}
     for index in config.moe["layers"] or range(len(blocks)):
         if config.moe["expert_rank"] is not None:
             state |= named_weights(f"{paths[blocks[index]]}.mlp.experts.base", family.read_mlp(blocks[index].mlp))
@@ -102,5 +104,5 @@ def _same(value: Tensor, other: Tensor | None) -> bool:
 def _digest(inherited: dict[str, Tensor], trained: dict[str, Tensor]) -> str:
     digest = hashlib.sha256()
     for key in sorted(inherited.keys() - trained.keys()):
-        digest.update(inherited[key].flatten().view(torch.uint8).numpy())
+        digest.update(inherited[key].flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()

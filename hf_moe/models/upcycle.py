@@ -6,6 +6,8 @@ e % G of copy e // G. A copy's slices start with equal router rows, so a token p
 keeps the whole output bias, and the sum is the dense MLP whatever the router chooses.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -35,11 +37,11 @@ def upcycle(dense: DenseMLP, config: MoEConfig, layer: int, experts: range) -> d
     slices = [_cut(dense, start, width) for start in range(shared_width, dense_width, width)]
     slices = [part._replace(down=part.down * config.granularity) for part in slices]
     copies = [slices[expert % config.granularity] for expert in experts]
-    stacks = [None if parts[0] is None else torch.stack(parts) for parts in zip(*copies, strict=True)]
+    stacks: list[Any] = [None if parts[0] is None else torch.stack(parts) for parts in zip(*copies, strict=True)]
     if config.init != "copy":
         count = width if config.init == "random" else max(1, round(config.drop_fraction * width))
         for place, expert in enumerate(experts):
-            weights = DenseMLP(*(None if stack is None else stack[place] for stack in stacks))
+            weights = DenseMLP._make(stack if stack is None else stack[place] for stack in stacks)
             _redraw(weights, count, _draw(config, dense.up.device, layer, expert))
     return state | named_weights("experts", DenseMLP(*stacks))
 
@@ -54,7 +56,7 @@ def _cut(mlp: DenseMLP, start: int, width: int) -> DenseMLP:
     return DenseMLP(rows(mlp.up), mlp.down.narrow(1, start, width).clone(), up_bias, mlp.down_bias)
 
 
-def _redraw(mlp: DenseMLP, count: int, draw: dict) -> None:
+def _redraw(mlp: DenseMLP, count: int, draw: dict[str, Any]) -> None:
     """Drop-Upcycling, in place: draw `count` neurons afresh, with the mean and spread that each matrix had there."""
     width = mlp.down.shape[1]
     neurons = torch.randperm(width, **draw)[:count]
@@ -82,7 +84,7 @@ def named_weights(module: str, mlp: DenseMLP) -> dict[str, Tensor]:
     return {f"{module}.{name}": tensor for name, tensor in zip(names, mlp, strict=True) if tensor is not None}
 
 
-def _draw(config: MoEConfig, device: torch.device | str, *place: int) -> dict:
+def _draw(config: MoEConfig, device: torch.device | str, *place: int) -> dict[str, Any]:
     """The keywords that give a random function a stream of its own, and leave the global one alone."""
     (seed,) = np.random.SeedSequence(config.seed, spawn_key=place).generate_state(1, np.uint64)
     return {"generator": torch.Generator(device).manual_seed(int(seed)), "device": device}

@@ -1,6 +1,7 @@
 """`LoadBalancingCallback`: the routers' figures in the stock Trainer's logs."""
 
 import warnings
+from collections import deque
 from typing import Any
 
 import torch
@@ -35,7 +36,7 @@ class LoadBalancingCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         self._model = converted_model(kwargs["model"], type(self).__name__)
-        self._model.base_model.calls = []
+        self._model.base_model.calls = deque(maxlen=64)  # bounded, as an interrupted run leaves it in place
         self._window = _Window(len(self._model.moe_layers()), self._model.moe_config.num_experts, args.device)
         config = self._model.moe_config
         self._may_drop = config.capacity_factor is not None or config.second_expert == "random"

@@ -1,6 +1,8 @@
 """The routers' losses under the stock Trainer: whichever way it is set up, the update is the same."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -179,10 +181,26 @@ def test_two_batches_before_one_backward_each_keep_their_padding(reentrant):
     assert relative_error(*gradients) < 1e-5
 
 
-@pytest.mark.parametrize("loss", ["own loss", "compute_loss_func"])
-def test_compiled_trainer_makes_the_same_update(loss, tmp_path):
-    torch.compiler.reset()
-    assert_same_update(update(tmp_path, torch_compile_backend="eager", **LOSSES[loss]), update(tmp_path))
+def test_compiled_trainer_makes_the_same_update(tmp_path):
+    options = {"moe": HEAVY | {"layers": [1]}, "callbacks": [LoadBalancingCallback()]}
+    expected = update(tmp_path, **options)
+    for loss in "own loss", "subclass":
+        assert_same_update(update(tmp_path, torch_compile_backend="eager", **LOSSES[loss], **options), expected)
+
+
+class RunsReplicas(Trainer):
+    """What DataParallel does on two GPUs: half of the batch on each of two threads."""
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        self.args._n_gpu, model.model._is_replica = 2, True
+        with ThreadPoolExecutor(1) as threads:
+            logits = torch.cat(list(threads.map(lambda ids: model(ids).logits, inputs["input_ids"].chunk(2))))
+        return summed_loss(SimpleNamespace(logits=logits), inputs["labels"], num_items_in_batch)
+
+
+def test_replicas_on_other_threads_share_the_routers_losses(tmp_path):
+    expected = update(tmp_path, per_device_train_batch_size=2, gradient_accumulation_steps=2)
+    assert_same_update(update(tmp_path, trainer=RunsReplicas), expected)
 
 
 @pytest.mark.parametrize("moe", [{}, {"router": "sigmoid", "balance": "bias", "jitter": 0.1}, {"expert_rank": 2}])
