@@ -27,6 +27,7 @@ FORMATS = {
     ".parquet": "parquet",
 }
 _PASSAGE = 4000  # characters
+_UP_TO_A_CUT = [re.compile(pattern, re.DOTALL) for pattern in (r".*\w(?= \w)", r".*\n(?=\S)", r".*(?=.)")]
 _SPLIT_WORDS = {
     "train": {"train", "training"},
     "validation": {"validation", "valid", "val", "dev"},
@@ -83,14 +84,14 @@ def _split_named_in(name: Path) -> str | None:
 
 
 def _passages(file: TextIO) -> Iterator[Document]:
-    """Cut one document at paragraphs, else lines, else words, where the cut hardly changes its tokens."""
+    """Cut one document between words, where a tokenizer cuts it anyway; failing that, at a line or anywhere."""
     text, starts = "", True
     while block := file.read(_PASSAGE):
         text = (text + block).lstrip() if starts else text + block
         body = text.rstrip()  # never cut off mere white space: it may be the end of the file
         if len(body) > _PASSAGE:
-            places = (body.rfind("\n\n") + 2, body.rfind("\n") + 1, body.rfind(" "), len(body) - 1)
-            cut = next(place for place in places if place > _PASSAGE // 2)
+            matches = (pattern.match(body, _PASSAGE // 2) for pattern in _UP_TO_A_CUT)
+            cut = next(filter(None, matches)).end()
             yield Document(compose(text[:cut]), starts, ends=False)
             text, starts = text[cut:], False
     if text:

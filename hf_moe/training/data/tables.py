@@ -48,6 +48,8 @@ def read_table(file: TextIO, path: Path, columns: Columns) -> Iterator[tuple[int
             f"{path}, line {line}: {error}. Put a cell that holds a separator, a line break or a quote in quotes, "
             "and double the quotes inside it."
         ) from None
+    if header.line > 1:
+        logger.warning(f"{path}: took line {header.line} for the header, and left out what stands above it.")
 
 
 def _find_header(file: TextIO, path: Path, columns: Columns) -> _Header | None:
@@ -67,8 +69,6 @@ def _find_header(file: TextIO, path: Path, columns: Columns) -> _Header | None:
         columns.choose(header.names)
     except ValueError as error:
         raise ValueError(f"{path}, line {header.line}: {error}") from None
-    if header is not lines[0]:
-        logger.warning(f"{path}: the header is on line {header.line}; the lines above it are left out.")
     return header
 
 

@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 IGNORED = -100
 Row = dict[str, list[int]]
+_MARK = "\ue000"  # a private-use character
 
 # For base models. It needs no new token, so the embeddings stay as they are.
 PLAIN_CHAT_TEMPLATE = (
@@ -35,7 +36,6 @@ def tokenize(records: Iterable[Record], tokenizer: PreTrainedTokenizerBase) -> I
     """Tokenize each record as one string, as the model will meet it, and find what to learn by its characters."""
     bos = [token for token in tokenizer("a").input_ids[:1] if token == tokenizer.bos_token_id]
     eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    added = set(tokenizer.added_tokens_decoder)
     records = iter(records)
     while batch := list(itertools.islice(records, 64)):
         texts = [_render(record.messages, tokenizer) if isinstance(record, Chat) else record.text for record in batch]
@@ -54,8 +54,6 @@ def tokenize(records: Iterable[Record], tokenizer: PreTrainedTokenizerBase) -> I
                     start, end = _span_of(answer, record.messages, text, tokenizer)
                     first = sum(token_end <= start for _, token_end in offsets)
                     last = sum(token_start < end for token_start, _ in offsets)
-                    # The token that ends the turn is learned too, or the model would never stop.
-                    last = next((i + 1 for i in range(last, min(last + 2, len(ids))) if ids[i] in added), last)
                     labels[first:last] = ids[first:last]
                 yield Tokenized(record, ids, labels)
 
@@ -120,9 +118,13 @@ def _span_of(turn: int, messages: list[Message], text: str, tokenizer: PreTraine
     Few templates mark the assistant's text, and rendering a prefix of the chat misleads where a template treats the
     last turn differently, as those of reasoning models do.
     """
-    other = _render([*messages[:turn], {"role": "assistant", "content": "\ue000"}, *messages[turn + 1 :]], tokenizer)
+    stand_in = [*messages[:turn], {"role": "assistant", "content": _MARK}]
+    other = _render([*stand_in, *messages[turn + 1 :]], tokenizer)
     start = _shared_length(text, other)
-    return start, len(text) - _shared_length(text[start:][::-1], other[start:][::-1])
+    end = len(text) - _shared_length(text[start:][::-1], other[start:][::-1])
+    # What closes the turn is learned too, or the model would never stop.
+    closing = _render(stand_in, tokenizer).partition(_MARK)[2]
+    return start, end + _shared_length(text[end:], closing.rstrip() or closing)
 
 
 def _shared_length(a: str, b: str) -> int:

@@ -3,7 +3,8 @@ import random
 import pytest
 from tokenizers.processors import TemplateProcessing
 
-from hf_moe.training.data.records import Chat, Completion, Document
+from hf_moe.training.data.files import read_file
+from hf_moe.training.data.records import Chat, Columns, Completion, Document
 from hf_moe.training.data.tokens import IGNORED, PLAIN_CHAT_TEMPLATE, collate, pack, tokenize
 from tests.helpers import EOS, tiny_tokenizer
 
@@ -64,6 +65,20 @@ def test_long_examples_are_cut_and_counted(tokenizer, caplog):
 def test_only_answers_and_their_ends_are_learned(tokenizer, template):
     tokenizer.chat_template = template or tokenizer.chat_template
     assert shown(tokenizer, [CHAT]) == [(tokenizer.apply_chat_template(CHAT.messages, tokenize=False), "a<eos>é!<eos>")]
+
+
+def test_an_end_of_turn_is_learned_also_where_it_is_no_special_token(tokenizer):
+    tokenizer.chat_template = CHATML.replace("<eos>", " [END]")
+    assert shown(tokenizer, [CHAT])[0][1] == "a [END]é! [END]"
+
+
+def test_a_long_file_gives_the_tokens_of_its_whole_text(tokenizer, tmp_path):
+    text = "".join(f"Line {n} of the play,\nand its end.\n\n" for n in range(1000)).strip()
+    (tmp_path / "a.txt").write_text(text)
+    tokenizer = tokenizer.train_new_from_iterator([text, "\n\n"], 400)
+    passages = list(tokenize(read_file(tmp_path / "a.txt", Columns()), tokenizer))
+    assert len(passages) > 5
+    assert [token for passage in passages for token in passage.ids] == tokenizer(text + "<eos>").input_ids
 
 
 def test_a_template_that_refuses_a_chat_is_quoted(tokenizer):
