@@ -25,7 +25,7 @@ COMMANDS = {
 }
 
 # What bad input raises. Anything else is a bug, and keeps its traceback.
-USER_ERRORS = (ValueError, OSError, ImportError, NotImplementedError)
+USER_ERRORS = (ValueError, OSError, ImportError, NotImplementedError, MemoryError)
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:

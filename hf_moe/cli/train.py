@@ -44,6 +44,17 @@ def recipe_from(args: argparse.Namespace) -> "Recipe":
 
 
 def run(args: argparse.Namespace) -> None:
+    from torch import OutOfMemoryError, distributed
+
     from hf_moe.training.run import run_recipe
 
-    run_recipe(recipe_from(args))
+    was_joined = distributed.is_initialized()
+    try:
+        run_recipe(recipe_from(args))
+    except OutOfMemoryError as error:
+        raise MemoryError(
+            "the GPU ran out of memory. Lower per_device_train_batch_size or max_length, set gradient_checkpointing, "
+            "or take fewer experts, low-rank ones (expert_rank) or more GPUs (expert_parallel_size)."
+        ) from error
+    if distributed.is_initialized() and not was_joined:
+        distributed.destroy_process_group()  # left to the interpreter's exit, this can abort a finished run

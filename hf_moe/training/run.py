@@ -16,6 +16,7 @@ from transformers import (
     TrainingArguments,
     set_seed,
 )
+from transformers.integrations import get_available_reporting_integrations
 
 from hf_moe.config import MoEConfig
 from hf_moe.folders import model_folder
@@ -107,7 +108,10 @@ def _training_arguments(recipe: Recipe) -> TrainingArguments:
     if recipe.data.dataset_streaming:
         # Rank 0 would otherwise read for all and join their batches, which differ in length.
         defaults["accelerator_config"] = {"dispatch_batches": False}
-    return TrainingArguments(recipe.run.output_dir, **defaults | chosen)
+    args = TrainingArguments(recipe.run.output_dir, **defaults | chosen)
+    for name in set(args.report_to) - {*get_available_reporting_integrations()}:
+        raise ValueError(f"report_to names {name!r}, which is unknown or not installed. Install it, or remove it.")
+    return args
 
 
 def _conversion(recipe: Recipe, config: PreTrainedConfig) -> MoEConfig | None:

@@ -71,7 +71,8 @@ def _parse(text: str, where: str) -> Any:
         _check_shape(text, where)
         return yaml.load(text, yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
-        number = min((error.context_mark or error.problem_mark).line, text.count("\n"))  # type: ignore[union-attr]
+        mark: Any = error.context_mark or error.problem_mark
+        number = min(mark.line, text.count("\n"))
         line = text.split("\n")[number]
         hint = "Indent with spaces, not tabs." if "\t" in line else "Write `key: value`; quote a value with a colon."
         raise ValueError(f"{where}, line {number + 1}: {line!r:.60} is not YAML ({error.problem}). {hint}") from None

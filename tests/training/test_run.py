@@ -159,6 +159,15 @@ def test_a_run_uploads_when_asked_and_checks_its_token_first(workspace):
     assert not any(TOKEN.encode() in path.read_bytes() for path in workspace.glob("out/**/*") if path.is_file())
 
 
+def test_running_out_of_memory_gets_advice(monkeypatch):
+    def exhaust(*args, **kwargs):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(Trainer, "training_step", exhaust)
+    with pytest.raises(SystemExit, match="out of memory. Lower per_device_train_batch_size"):
+        train()
+
+
 def test_a_diverged_run_leaves_no_model(workspace):
     with pytest.raises(SystemExit, match="diverged"):
         train("--learning_rate", "1e30", "--save_strategy", "no")
@@ -180,6 +189,7 @@ def test_a_diverged_run_leaves_no_model(workspace):
         (["--resume_from_checkpoint"], "no complete checkpoint"),
         (["--resume_from_checkpoint", "dense"], "not a complete checkpoint"),
         (["--expert_parallel_size", "2"], "expert_parallel_size"),
+        (["--report_to", "tensorbored"], "report_to names 'tensorbored'"),
         (["--chat_template_path", "dense"], "has no chat template"),
     ],
 )
