@@ -24,11 +24,11 @@ OVERLAPPED = hf_moe.Schedule(group_size=1, shadow=[expert in (1, 6) for expert i
 class Run:
     family: str = "llama"
     head: str = "causal"
-    sizes: dict = field(default_factory=dict)
     moe: dict = field(default_factory=lambda: NO_ROUTER_LOSS)
     arguments: dict = field(default_factory=lambda: SGD)
     expert_parallel_size: int | None = None
     schedule: hf_moe.Schedule | None = None
+    lora: bool = False
     evaluate_first: bool = False
     save: bool = True
 
@@ -36,8 +36,9 @@ class Run:
         return replace(self, expert_parallel_size=expert_parallel_size, schedule=schedule)
 
     def model(self):
-        dense = tiny_model(self.family, self.head, **self.sizes)
-        model = perturb(hf_moe.convert_to_moe(dense, hf_moe.MoEConfig(**{"num_experts": 8} | self.moe)))
+        dense = tiny_model(self.family, self.head)
+        model = hf_moe.convert_to_moe(dense, hf_moe.MoEConfig(**{"num_experts": 8} | self.moe))
+        model = perturb(with_lora(perturb(model)) if self.lora else model)
         if self.expert_parallel_size is None:
             return model
         return hf_moe.shard_experts(model, self.expert_parallel_size, self.schedule)
@@ -70,8 +71,15 @@ class Run:
         weights = None
         if self.save:
             trainer.save_model()
-            weights = load_file(folder / "model.safetensors") if trainer.is_world_process_zero() else None
+            weights = load_file(*folder.glob("*model.safetensors")) if trainer.is_world_process_zero() else None
         return {"logs": logs, "eval_loss": evaluation["eval_loss"], "gradients": recorder.steps, "weights": weights}
+
+
+def with_lora(model):
+    from peft import LoraConfig, get_peft_model
+
+    torch.manual_seed(0)
+    return get_peft_model(model, LoraConfig(r=2, target_modules=["q_proj"], task_type="CAUSAL_LM"))
 
 
 def rows(count, head="causal"):

@@ -12,8 +12,8 @@ from transformers import PreTrainedModel
 
 from hf_moe.models.families import family_of
 from hf_moe.models.shard_accelerate import announce_fsdp, count_processes, join_processes
-from hf_moe.parallel import Exchange, Schedule
-from hf_moe.parallel.mesh import ExpertGradients, check_sizes, expert_mesh, keep_own_experts
+from hf_moe.parallel import Schedule
+from hf_moe.parallel.mesh import MeshExchange, check_sizes, expert_mesh, keep_own_experts
 
 
 @dataclass(frozen=True)
@@ -36,13 +36,13 @@ def shard_experts(
 ) -> PreTrainedModel:
     """Spread the experts of a converted `model` over groups of `expert_parallel_size` ranks, in place, and return it.
 
-    Call it on every rank, before making the optimiser or the Trainer. The groups are data-parallel replicas, and
-    within a group the other weights are sharded too. From here on, every rank must take part in each forward and
-    backward pass, `generate`, `save_pretrained` and `push_to_hub`.
+    Call it on every rank, after adding any PEFT adapter and before making the optimiser or the Trainer. The groups are
+    data-parallel replicas, and within a group the other weights are sharded too. From here on, every rank must take
+    part in each forward and backward pass, `generate`, `save_pretrained` and `push_to_hub`.
 
     `convert_to_moe` and `from_pretrained` take the same two arguments, and never build the other ranks' experts.
     """
-    if not isinstance(model, PreTrainedModel) or not hasattr(model, "moe_layers"):
+    if not hasattr(model, "moe_layers"):
         raise ValueError(f"shard_experts needs a converted model, not a {type(model).__name__}. Call convert_to_moe.")
     if isinstance(model, FSDPModule):
         raise ValueError("The model is sharded already. To change the layout, save it and load it with the new one.")
@@ -85,13 +85,14 @@ def distribute(model: PreTrainedModel, sharding: Sharding) -> None:
     """Shard `model`, whose layers hold all experts or just `sharding.experts`."""
     mesh, cls = sharding.mesh, type(model)
     _place_experts(model, sharding)
-    experts = [p for layer in model.moe_layers().values() for p in layer.experts.parameters(recurse=False)]
+    experts = {p for layer in model.moe_layers().values() for p in layer.experts.parameters(recurse=False)}
 
     # On this mesh FSDP2 places a weight just as the experts are placed, so fused optimisers, clipping and the gradient
     # scaler see one kind of tensor. The root reshards too: an optimiser made after a forward pass would otherwise get
     # its gathered copies, and train nothing.
-    for module in [*family_of(model.config).blocks(model), model]:
-        fully_shard(module, mesh=mesh, reshard_after_forward=True, ignored_params=set(experts))
+    converted = model.get_base_model() if hasattr(model, "get_base_model") else model  # inside PEFT's wrapper
+    for module in [*family_of(model.config).blocks(converted), model]:
+        fully_shard(module, mesh=mesh, reshard_after_forward=True, ignored_params=experts)
         module.set_force_sum_reduction_for_comms(distributed.get_backend() == "gloo")
 
     with torch.no_grad():  # as DDP does: a new head, for one, is drawn differently on each rank
@@ -99,14 +100,14 @@ def distribute(model: PreTrainedModel, sharding: Sharding) -> None:
             distributed.broadcast(parameter.to_local(), group=mesh.get_group("dp"), group_src=0)
 
     model.__class__ = _subclass(cls, (_Sharded, type(model)))
-    model._mesh, model._expert_gradients = mesh, ExpertGradients(experts, mesh)
+    model._mesh = mesh
     announce_fsdp(mesh.device_type)
 
 
 def _place_experts(model: PreTrainedModel, sharding: Sharding) -> None:
     for layer in model.moe_layers().values():
         keep_own_experts(layer.experts, sharding.mesh, sharding.num_experts)
-        layer.exchange = Exchange(sharding.mesh.get_group("ep"), sharding.schedule)
+        layer.exchange = MeshExchange(sharding.mesh, sharding.schedule)
 
 
 def _subclass(original: type, bases: tuple[type, ...], **members: Any) -> Any:
@@ -118,7 +119,6 @@ class _Sharded:
     """What a sharded model does differently."""
 
     _mesh: DeviceMesh
-    _expert_gradients: ExpertGradients
 
     @property
     def tp_size(self) -> None:
@@ -128,7 +128,8 @@ class _Sharded:
 
     def set_requires_gradient_sync(self: Any, requires_gradient_sync: bool, *, recurse: bool = True) -> None:
         super().set_requires_gradient_sync(requires_gradient_sync, recurse=recurse)
-        self._expert_gradients.synchronize = requires_gradient_sync
+        for layer in self.moe_layers().values():
+            layer.exchange.synchronize = requires_gradient_sync
 
     def save_pretrained(self: Any, *args: Any, state_dict: dict[str, Any] | None = None, **kwargs: Any) -> None:
         """Write an ordinary checkpoint from rank 0. All ranks must call this, unless given the whole `state_dict`."""

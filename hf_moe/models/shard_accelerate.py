@@ -11,7 +11,7 @@ from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialS
 from accelerate.state import AcceleratorState
 from accelerate.utils import convert_outputs_to_fp32, parse_flag_from_env
 from torch import distributed, nn
-from torch.distributed.fsdp import StateDictType
+from torch.distributed.fsdp import FSDPModule, StateDictType
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -93,6 +93,12 @@ class _Plugin(FullyShardedDataParallelPlugin):
     def set_auto_wrap_policy(self, model: nn.Module) -> None:
         """accelerate calls this as it prepares `model`. It would leave mixed precision to FSDP, which is set up."""
         _refuse_other_sharding()
+        root = getattr(model, "_orig_mod", model)
+        if not isinstance(root, FSDPModule) and any(isinstance(module, FSDPModule) for module in root.modules()):
+            raise ValueError(
+                f"This {type(root).__name__} was wrapped round a sharded model. Wrap the model first, without "
+                "expert_parallel_size, and call shard_experts on the result."
+            )
         state = AcceleratorState()
         if state.mixed_precision in _AUTOCAST and not hasattr(model, "_original_forward"):
             # Autocast, as on one GPU: the routers stay in float32, and so do the experts' gradients.

@@ -1,5 +1,7 @@
 """Dispatch and combine across ranks: tokens go to their experts and come back, with no padding."""
 
+import copy
+
 import torch
 from torch import Tensor, distributed, nn
 from torch.distributed import ProcessGroup
@@ -18,7 +20,7 @@ class Exchange:
         self.schedule = schedule or Schedule()
 
     def __deepcopy__(self, memo: dict) -> "Exchange":
-        return Exchange(self.group, self.schedule)  # a process group can be shared, but not copied
+        return copy.copy(self)  # a process group can be shared, but not copied
 
     @torch.compiler.disable  # the sizes of the messages are read on the host
     def __call__(self, module: nn.Module, x: Tensor, index: Tensor, weights: Tensor, num_experts: int) -> Tensor:
@@ -26,7 +28,8 @@ class Exchange:
 
         An expert's gradient is the sum over the tokens of all ranks.
         """
-        experts, ranks = LocalExperts(module), self.group.size()
+        stacks = {name: self.local_part(weight) for name, weight in module.named_parameters(recurse=False)}
+        experts, ranks = LocalExperts(module, stacks), self.group.size()
         if len(experts) * ranks != num_experts:
             raise ValueError(
                 f"The router chooses among {num_experts} experts, but {ranks} ranks hold {len(experts)} each. "
@@ -48,6 +51,10 @@ class Exchange:
             plan = sort_by_expert(_move_last(shadows, index, num_experts), num_experts)
         y = gather(self._compute(experts, scatter(tokens, plan), counts, shadows), plan, weights)
         return y.float() if halve else y
+
+    def local_part(self, weight: Tensor) -> Tensor:
+        """This rank's experts in a stacked parameter."""
+        return weight
 
     def _share(self, counts: Tensor, flag: bool) -> tuple[Tensor, bool]:
         """Every rank's `counts`, stacked, and whether any rank has set `flag`. The host waits for the device here."""

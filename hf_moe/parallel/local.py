@@ -2,20 +2,16 @@
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.func import functional_call
 
 
 class LocalExperts:
     """Wraps, for one call, a `ModuleList` of experts or a module whose own parameters are stacked by expert."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
+    def __init__(self, module: nn.Module, weights: dict[str, Tensor]) -> None:
+        """`weights` stand in for the stacked parameters."""
+        self.module, self.weights = module, weights
         self.stacked = not isinstance(module, nn.ModuleList)
-        self.weights: dict[str, Tensor] = {
-            name: weight.to_local() if isinstance(weight, DTensor) else weight
-            for name, weight in module.named_parameters(recurse=False)
-        }
 
     def __len__(self) -> int:
         return len(next(iter(self.weights.values()))) if self.stacked else len(self.module)  # type: ignore[arg-type]

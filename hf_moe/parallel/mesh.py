@@ -5,13 +5,16 @@ hold the same ones and average their gradients.
 """
 
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from hf_moe.parallel.schedule import divisors
+from hf_moe.parallel.exchange import Exchange
+from hf_moe.parallel.schedule import Schedule, divisors
 
 
 def check_sizes(expert_parallel_size: int, num_experts: int, processes: int) -> None:
@@ -54,24 +57,27 @@ def keep_own_experts(experts: nn.Module, mesh: DeviceMesh, num_experts: int) -> 
         setattr(experts, name, nn.Parameter(stack, parameter.requires_grad))
 
 
-class ExpertGradients:
-    """Makes the gradients of expert DTensors the mean over all ranks' batches, as those of the other weights are."""
+class MeshExchange(Exchange):
+    """The exchange for expert DTensors. Their gradient is the mean over all ranks' batches, like any other weight's."""
 
-    def __init__(self, parameters: list[nn.Parameter], mesh: DeviceMesh) -> None:
+    def __init__(self, mesh: DeviceMesh, schedule: Schedule) -> None:
+        super().__init__(mesh.get_group("ep"), schedule)
+        self.replicas = mesh.get_group("dp")
         self.synchronize = True
         """False while gradients accumulate: the replicas then agree only after the step's last backward pass."""
-        self._replicas, group_size = mesh.get_group("dp"), mesh["ep"].size()
-        for parameter in parameters:
-            trainable = parameter.requires_grad
-            parameter.requires_grad_()  # a frozen expert takes no hook, yet it may be thawed later
-            parameter.register_hook(lambda gradient: gradient / group_size)  # the exchange sums over the group
-            if self._replicas.size() > 1:
-                parameter.register_post_accumulate_grad_hook(self._average)
-            parameter.requires_grad_(trainable)
 
-    def _average(self, parameter: Tensor) -> None:
-        if self.synchronize:
-            assert isinstance(parameter.grad, DTensor)
-            gradient = parameter.grad.to_local().div_(self._replicas.size())
-            work = distributed.all_reduce(gradient, group=self._replicas, async_op=True)
+    def local_part(self, weight: Any) -> Tensor:
+        local = weight.to_local()
+        if local.requires_grad:
+            # The hooks go on the graph. Those on a DTensor parameter are lost, silently, in `model.to`.
+            accumulator = get_gradient_edge(weight).node
+            if self not in accumulator.metadata:
+                accumulator.metadata[self] = True
+                accumulator.register_prehook(lambda sums: (sums[0] / self.group.size(),))
+                accumulator.register_hook(lambda *_: self._average(weight.grad.to_local()))
+        return local
+
+    def _average(self, gradient: Tensor) -> None:
+        if self.synchronize and self.replicas.size() > 1:
+            work = distributed.all_reduce(gradient.div_(self.replicas.size()), group=self.replicas, async_op=True)
             torch.autograd.Variable._execution_engine.queue_callback(work.wait)  # overlap with the rest of backward

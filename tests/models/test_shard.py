@@ -10,11 +10,13 @@ from accelerate import Accelerator
 from torch import distributed
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, Trainer, TrainingArguments
+from transformers.distributed import DistributedConfig
 
 from hf_moe import MoEConfig, Schedule, convert_to_moe, shard_experts
+from hf_moe.kernels import expert_ffn
 from tests.helpers import EOS, random_ids, tiny_model, tiny_moe
 from tests.ranks import run_ranks
-from tests.sharded import ADAMW, Run, local, rows
+from tests.sharded import ADAMW, Run, local, rows, with_lora
 
 WIDE = {"intermediate_size": 256}  # so that a stack of experts is the largest tensor
 
@@ -163,6 +165,8 @@ def refusals(folder):
     model = shard_experts(tiny_moe(), 2)
     with pytest.raises(ValueError, match="sharded already"):
         shard_experts(model, 2)
+    with pytest.raises(ValueError, match="PeftModelForCausalLM was wrapped round a sharded model"):
+        Run().trainer(folder, with_lora(shard_experts(tiny_moe(), 2))).train()
     if not torch.accelerator.is_available():
         with mock.patch.dict(os.environ, ACCELERATE_USE_CPU="false"), pytest.raises(ValueError, match="use_cpu=True"):
             Trainer(model, TrainingArguments(folder))
@@ -173,3 +177,30 @@ def refusals(folder):
 def test_what_cannot_work_is_refused_before_training(tmp_path):
     tiny_moe().save_pretrained(tmp_path)
     run_ranks(2, refusals, tmp_path)
+
+
+def under_transformers_expert_parallelism(folder):
+    """The logits and this rank's gradients of a stock Mixtral, on our experts and on Transformers' own."""
+    results = []
+    for implementation in ("hf_moe", "grouped_mm"):
+        spread = DistributedConfig(tp_size=2, enable_expert_parallel=True)
+        options = {"experts_implementation": implementation, "distributed_config": spread}
+        model = AutoModelForCausalLM.from_pretrained(folder, **options)
+        with mock.patch("hf_moe.models.stock.expert_ffn", wraps=expert_ffn) as ours:
+            output = model(random_ids(), labels=random_ids())
+        assert ours.call_count == (2 if implementation == "hf_moe" else 0)
+        output.loss.backward()
+        results.append((local(output.logits), {name: local(p.grad) for name, p in model.named_parameters()}))
+    torch.testing.assert_close(*results)
+    return results[0]
+
+
+def test_our_experts_run_under_transformers_own_expert_parallelism(tmp_path):
+    whole = tiny_model("mixtral", num_local_experts=4)
+    whole.save_pretrained(tmp_path)
+    output = whole(random_ids(), labels=random_ids())
+    output.loss.backward()
+    name = "model.layers.0.mlp.experts.down_proj"
+    for rank, (logits, gradients) in enumerate(run_ranks(2, under_transformers_expert_parallelism, tmp_path)):
+        torch.testing.assert_close(logits, output.logits)
+        torch.testing.assert_close(gradients[name], whole.get_parameter(name).grad.chunk(2)[rank])

@@ -1,8 +1,12 @@
 """The stock Trainer on a dp x ep mesh, against one process and against plain data parallelism."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
+import torch
+from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
+from transformers import Trainer
 
 from tests.ranks import run_ranks
 from tests.sharded import ADAMW, NO_ROUTER_LOSS, OVERLAPPED, SGD, Run, assert_close, differences
@@ -38,6 +42,7 @@ VARIANTS = {
     "fine-grained, shared, one layer": Run(
         moe=NO_ROUTER_LOSS | {"granularity": 2, "top_k": 4, "shared_fraction": 0.5, "layers": [1]}
     ),
+    "lora on attention": Run(lora=True),
     "low rank": Run(moe=NO_ROUTER_LOSS | {"expert_rank": 2}),
     "bias balancing": Run(moe=NO_ROUTER_LOSS | {"router": "sigmoid", "balance": "bias"}),
 }
@@ -68,6 +73,28 @@ def test_with_the_balance_loss_it_trains_as_plain_data_parallelism_does(ranks, s
 
 def test_plain_data_parallelism_trains_as_one_process_does(tmp_path):
     assert_close(train(Run(), 2, tmp_path / "many"), Run().train(tmp_path / "one"), 1)
+
+
+def train_under_fsdp2(run, folder):
+    """accelerate shards the model, as under its FSDP launcher. That is for accelerators, so the CPU needs a nudge."""
+    plugin = FullyShardedDataParallelPlugin(
+        fsdp_version=2, auto_wrap_policy="transformer_based_wrap", state_dict_type="FULL_STATE_DICT"
+    )
+
+    def trainer(*args, **kwargs):
+        PartialState._shared_state.update(distributed_type=DistributedType.FSDP, fsdp_plugin=plugin)
+        return Trainer(*args, **kwargs)
+
+    with (
+        mock.patch("tests.sharded.Trainer", trainer),
+        mock.patch("torch._C._get_accelerator", lambda: torch.device("cpu")),
+    ):
+        return run.train(folder)
+
+
+def test_plain_fsdp2_trains_as_plain_data_parallelism_does(tmp_path):
+    run = Run(moe={"load_balancing_coef": 0.5}, arguments=SGD | ACCUMULATING)
+    assert_close(run_ranks(2, train_under_fsdp2, run, tmp_path / "fsdp"), train(run, 2, tmp_path / "ddp")[0], 2)
 
 
 def test_the_callback_counts_the_tokens_of_all_ranks(tmp_path):
