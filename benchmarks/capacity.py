@@ -30,8 +30,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--tokens", type=int, default=16384)
-    parser.add_argument("--rounds", type=int, default=25, help="each times both settings, one after the other")
-    parser.add_argument("--steps", type=int, default=8, help="in each timing")
+    parser.add_argument("--rounds", type=int, default=41, help="each times both settings, one after the other")
+    parser.add_argument("--steps", type=int, default=3, help="in each timing")
     args = parser.parse_args()
     factory = {"device": args.device, "dtype": torch.float16}
     torch.manual_seed(0)

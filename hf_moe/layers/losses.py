@@ -46,7 +46,8 @@ def moe_losses(module: nn.Module | Iterable[MoELayer], balance: str = "loss") ->
         raise ValueError(f"balance='pooled' needs layers of one size, not of {sorted(by_size)} experts. Use 'loss'.")
     device = layers[-1].routing_for_losses().totals.device
     per_layer = [_per_layer(same, balance, device) for same in by_size.values()]
-    return MoELosses(*(torch.cat(losses).mean() for losses in zip(*per_layer, strict=True)))
+    balances, zs = per_layer[0] if len(per_layer) == 1 else map(torch.cat, zip(*per_layer, strict=True))
+    return MoELosses(balances.mean(), zs.mean())
 
 
 def moe_layers(module: nn.Module) -> list[MoELayer]:
@@ -56,15 +57,15 @@ def moe_layers(module: nn.Module) -> list[MoELayer]:
 def _per_layer(layers: list[MoELayer], balance: str, device: torch.device) -> tuple[Tensor, Tensor]:
     routings = [layer.routing_for_losses() for layer in layers]
     totals = RouterTotals(torch.stack([routing.totals.to(device) for routing in routings]))
-    z = totals.z / totals.tokens.clamp(min=1)
+    z = totals.z / totals.tokens.detach().clamp(min=1)
     if balance in ("bias", "none"):
         return torch.zeros_like(z), z
     if balance == "pooled":
         totals = RouterTotals(totals.flat.sum(0, keepdim=True))
-    counts = totals.counts.detach()
+    counts = totals.counts
     if balance == "global" and layers[0].training and torch.is_grad_enabled():  # else ranks need not keep in step
         counts = sum_over_ranks(torch.stack([layer.step_counts().to(device) for layer in layers]))
-    losses = balance_loss(counts, totals.probabilities, totals.tokens.detach())
+    losses = balance_loss(counts, totals.probabilities, totals.tokens)
     if balance == "loss" and any(routing.loss is not None for routing in routings):
         pairs = zip(routings, losses, strict=True)
         losses = torch.stack([usual if routing.loss is None else routing.loss.to(device) for routing, usual in pairs])

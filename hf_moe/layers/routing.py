@@ -50,7 +50,9 @@ def count(index: Tensor, num_experts: int) -> Tensor:
 
 def balance_loss(counts: Tensor, probabilities: Tensor, tokens: Tensor) -> Tensor:
     """E * sum(f * P) along the last axis, from sums over `tokens` tokens. Zero if there are none."""
-    return counts.shape[-1] * (counts * probabilities).sum(-1) / (counts.sum(-1) * tokens).clamp(min=1)
+    with torch.no_grad():  # only P has a gradient, and the fewer steps it takes the less the host has to launch
+        factors = counts * (counts.shape[-1] / (counts.sum(-1) * tokens).clamp(min=1))[..., None]
+    return (factors * probabilities).sum(-1)
 
 
 def dropped_share(routing: Routing) -> Tensor:
