@@ -65,8 +65,6 @@ def load_weights(name: Name, config: PreTrainedConfig, **options: Any) -> PreTra
             f"{name} lacks {len(lost)} weights of the shapes in its config.json, such as {lost[0]}. "
             "Save or download it again."
         )
-    if extra := sorted(found["unexpected_keys"]):
-        raise ValueError(f"The config.json of {name} has no place for its weight {extra[0]}. Make the two agree.")
     return model
 
 

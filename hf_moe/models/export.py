@@ -1,5 +1,6 @@
 """Writing a converted model as a stock Transformers MoE, and checking what was written."""
 
+import logging
 import os
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from hf_moe.models.card import write_card
 from hf_moe.models.checkpoints import auto_class
 from hf_moe.models.measure import evaluating
 from hf_moe.models.stock_layouts import Target, stock_config, stock_weights, target_of
+
+logger = logging.getLogger(__name__)
 
 TOLERANCE = 1e-4  # On the norm of the logits' difference over the norm of the logits, in float32.
 _PROBE_LENGTH = 64
@@ -61,6 +64,11 @@ def export_model(
             stock.to(dtype).save_pretrained(folder)
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
+    if (normalize := model.moe_config.normalize_top_k) != target.llama_cpp_renormalises:
+        logger.warning(
+            f"llama.cpp would compute something else: it runs every {target.name} as if "
+            f"normalize_top_k={not normalize}. If you mean to use it, train with that setting."
+        )
     write_card(model, Path(path).expanduser(), stock_class=type(stock).__name__)
     return error
 

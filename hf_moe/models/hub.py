@@ -113,11 +113,11 @@ def _push(
 
     card = read_card(folder)
     if card and _is_theirs(card) and not replace_card:
-        logger.warning(f"Uploading your own {CARD} as the card.")
+        logger.warning(f"Uploading the folder's own {CARD}. For hf_moe's card instead, pass --replace_card.")
         files |= {image.name: image for image in files_matching(folder, _IMAGES) if image.name in card}
         files[CARD] = folder / CARD
     elif remote_card and _is_theirs(remote_card) and not replace_card:
-        logger.warning(f"Keeping the card that {repo_id} has, since hf_moe did not write it or it was edited.")
+        logger.warning(f"Keeping the card that {repo_id} has. For hf_moe's card instead, pass --replace_card.")
         files |= _tagged(remote_card, tags)
     elif card and described_weights(card) == digest_of_weights(folder):
         files |= {plot.name: plot for plot in folder.glob(PLOT)} | {CARD: renamed(card, repo_id).encode()}
@@ -125,8 +125,9 @@ def _push(
         has_tokenizer = any(name in TOKENIZER_FILES for name in [*files, *remote])
         files |= render_card(dataclasses.replace(facts(), name=repo_id, has_tokenizer=has_tokenizer))
 
-    # An old model.safetensors would be loaded in place of new shards.
-    stale = [name for name in remote if name not in files and any(fnmatch(name, kind) for kind in WEIGHT_FILES)]
+    # An old model.safetensors would be loaded in place of new shards, and an old chat template with a new tokenizer.
+    replaced = WEIGHT_FILES + (TOKENIZER_FILES if files_matching(folder, TOKENIZER_FILES) else ())
+    stale = [name for name in remote if name not in files and any(fnmatch(name, kind) for kind in replaced)]
     with _explained(repo_id):
         return api.create_commit(
             repo_id,

@@ -21,6 +21,7 @@ class Target:
 
     name: str
     config_class: type[PreTrainedConfig]
+    llama_cpp_renormalises: bool = True  # It does not read `norm_topk_prob`.
 
     def has(self, setting: str) -> bool:
         return any(field.name == setting for field in fields(self.config_class))
@@ -30,7 +31,7 @@ _MIXTRAL = Target("Mixtral", MixtralConfig)
 TARGETS = {
     "llama": _MIXTRAL,
     "mistral": _MIXTRAL,
-    "qwen2": Target("Qwen2-MoE", Qwen2MoeConfig),
+    "qwen2": Target("Qwen2-MoE", Qwen2MoeConfig, llama_cpp_renormalises=False),
     "qwen3": Target("Qwen3-MoE", Qwen3MoeConfig),
 }
 
@@ -118,12 +119,15 @@ def _layer_weights(layer: Any, config: PreTrainedConfig) -> dict[str, Tensor]:
         zeros, width, hidden = experts.up.new_zeros, config.shared_expert_intermediate_size, config.hidden_size
         shared = layer.shared_expert
         gate, up = (zeros(2 * width, hidden) if shared is None else shared.up).chunk(2)
+        # Qwen2-MoE scales the shared expert by a sigmoid, which is one half at zero. But llama.cpp computes it as
+        # silu(x) / x, which is NaN there, so one weight is float16's smallest number instead.
+        half = zeros(1, hidden)
+        half[0, 0] = 2**-24
         weights |= {
             "shared_expert.gate_proj.weight": gate.clone(),
             "shared_expert.up_proj.weight": up.clone(),
-            # Qwen2-MoE scales the shared expert by a sigmoid, which is one half when its weight is zero.
             "shared_expert.down_proj.weight": zeros(hidden, width) if shared is None else 2 * shared.down_proj,
-            "shared_expert_gate.weight": zeros(1, hidden),
+            "shared_expert_gate.weight": half,
         }
     return weights
 

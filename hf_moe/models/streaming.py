@@ -65,13 +65,13 @@ def write_conversion(
 def _parts(dense: PreTrainedModel, plan: PreTrainedModel) -> Iterator[dict[str, Tensor]]:
     """Each block's converted weights, then all the others. This takes `dense` apart, so that nothing piles up."""
     dtype, blocks = plan.config.dtype, family_of(dense.config).blocks(dense)
-    prefix = next(name for name, module in dense.named_modules() if module is blocks)
-    for index, block in enumerate(blocks):
-        blocks[index] = nn.Identity()
-        block.to(dtype)
+    paths = [path for path, module in dense.named_modules() if module in blocks]
+    for index, path in enumerate(paths):
+        dense.set_submodule(path, nn.Identity())
+        block = blocks.pop(0).to(dtype)
         if index in plan.moe_layers():
-            block.mlp = moe_from_mlp(block.get_submodule("mlp"), dense.config, plan.moe_config, index)
-        yield block.state_dict(prefix=f"{prefix}.{index}.")
+            block.mlp = moe_from_mlp(block.mlp, dense.config, plan.moe_config, index)
+        yield block.state_dict(prefix=f"{path}.")
     yield _stored(dense.to(dtype))
 
 

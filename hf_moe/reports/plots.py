@@ -45,7 +45,7 @@ def load_png(counts: np.ndarray, layers: Sequence[int]) -> bytes:
 
 def curves_svg(curves: Mapping[str, Mapping[int, float]]) -> bytes:
     """Named curves over the training steps, on one pair of axes."""
-    figure = Figure(figsize=(5.2, 2.6), layout="constrained")
+    figure = Figure(figsize=(6.4, 2.6), layout="constrained")
     axes = figure.subplots()
     axes.set_prop_cycle(color=_LINES)
     for name, points in curves.items():

@@ -131,7 +131,6 @@ def with_config(**changes):
         (cut_short, "damaged"),
         (without_a_weight, "lacks 1 weights.*layers.1.mlp.up_proj"),
         (with_config(intermediate_size=48), "lacks 6 weights of the shapes"),
-        (with_config(num_hidden_layers=1), "no place.*layers.1"),
         (with_config(model_type="bert"), "'bert' cannot be converted"),
         (with_config(hidden_size="wide"), "hidden_size"),
         (with_config(architectures=["LlamaForTokenClassification"]), "LlamaForTokenClassification is not supported"),

@@ -109,6 +109,14 @@ def test_experts_have_the_keys_that_other_runtimes_read(exported):
     assert "model.layers.0.mlp.experts.3.gate_proj.weight" in shapes(exports / "qwen3")
 
 
+def test_qwen2_avoids_one_pitfall_of_llama_cpp_and_warns_of_the_other(tmp_path, caplog):
+    export_model(tiny_moe("qwen2"), tmp_path, dtype=torch.float16)
+    gate = load_file(tmp_path / "model.safetensors")["model.layers.0.mlp.shared_expert_gate.weight"]
+    x = torch.randn(100, 32) @ gate.float().T
+    torch.testing.assert_close(torch.nn.functional.silu(x) / x, torch.full_like(x, 0.5))
+    assert "as if normalize_top_k=False" in caplog.text
+
+
 def test_smollm2_exports_with_its_tokenizer(tmp_path):
     name = "HuggingFaceTB/SmolLM2-135M"
     try:
@@ -128,7 +136,9 @@ def test_smollm2_exports_with_its_tokenizer(tmp_path):
         ours = model(ids).logits
     model.expert_load = [[1, 1, 1]] * 30  # Spares the card its own measurement.
     export_model(model, tmp_path / "exports" / "smol", tokenizer=tokenizer)
-    assert relative_error(run_without_hf_moe(tmp_path, ids)["smol"], ours) < 1e-4
+    error = relative_error(run_without_hf_moe(tmp_path, ids)["smol"], ours)
+    print(f"relative error {error:.1e}")
+    assert error < 1e-4
     assert AutoTokenizer.from_pretrained(tmp_path / "exports" / "smol")(text).input_ids == ids[0].tolist()
     (tmp_path / "exports" / "smol" / "model.safetensors").unlink()  # pytest keeps its folders, and this is 1.2 GB.
 

@@ -7,13 +7,15 @@ import sys
 import pytest
 import torch
 from huggingface_hub import ModelCard
+from safetensors.torch import load
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
-from hf_moe import LoadBalancingCallback, MoEConfig, convert_to_moe
+from hf_moe import LoadBalancingCallback, MoEConfig, convert_to_moe, shard_experts
 from hf_moe.cli import main
 from hf_moe.models.card import write_card
 from hf_moe.models.hub import check_access
 from tests.helpers import perturb, random_ids, tiny_model, tiny_moe, tiny_tokenizer
+from tests.ranks import run_ranks
 from tests.stand_in_hub import READ_TOKEN, stand_in_hub
 
 
@@ -107,6 +109,7 @@ def test_a_pushed_folder_loads_by_remote_code_without_importing_hf_moe(hub, mode
 
     script = """
 import sys, torch
+from safetensors.torch import load
 from transformers import AutoModelForCausalLM, AutoTokenizer
 model = AutoModelForCausalLM.from_pretrained("me/moe", trust_remote_code=True)
 tokenizer = AutoTokenizer.from_pretrained("me/moe", trust_remote_code=True)
@@ -191,6 +194,28 @@ def test_new_shards_replace_the_old_weights(hub, model):
     model.push_to_hub("me/moe")
     perturb(model).push_to_hub("me/moe", max_shard_size="100KB")
     assert_same_weights(AutoModelForCausalLM.from_pretrained("me/moe"), model)
+
+
+def test_a_new_tokenizer_replaces_all_of_the_old_one(hub, model, folder):
+    main(["push", str(folder), "me/moe"])
+    model.push_to_hub("me/moe")
+    assert "chat_template.jinja" in hub.files("me/moe")
+    (folder / "chat_template.jinja").unlink()
+    main(["push", str(folder), "me/moe"])
+    assert AutoTokenizer.from_pretrained("me/moe").chat_template is None
+
+
+def push_sharded(home):
+    model = shard_experts(perturb(tiny_moe()), 2)
+    with stand_in_hub(home) as hub:
+        model.push_to_hub("me/moe")
+        return hub.files("me/moe") if hub.requests else None
+
+
+def test_a_sharded_model_is_pushed_whole_by_one_rank(tmp_path):
+    first, second = run_ranks(2, push_sharded, tmp_path)
+    assert second is None and b"72.2K" in first["README.md"]
+    torch.testing.assert_close(load(first["model.safetensors"]), perturb(tiny_moe()).state_dict(), rtol=0, atol=0)
 
 
 def test_a_branch_or_a_pull_request_leaves_main_alone(hub, folder):
