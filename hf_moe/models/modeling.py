@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, ClassVar, TypeGuard
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from hf_moe.config import MoEConfig
@@ -31,6 +31,7 @@ class MoEModel(PreTrainedModel):
     forward_arguments: ClassVar[tuple[str, ...]]
     model_tags: list[str] | None
     _keep_in_fp32_modules_strict = ("balance_bias",)
+    _prepared = False
 
     def __init__(self, config: PreTrainedConfig, *args: Any, **kwargs: Any) -> None:
         implementation = self.get_correct_experts_implementation(config._experts_implementation)
@@ -100,6 +101,15 @@ class MoEModel(PreTrainedModel):
     @classmethod
     def _can_set_experts_implementation(cls) -> bool:
         return True
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        # An evaluation before training sets this, and accelerate would then skip DDP: each rank would train alone.
+        return self._prepared and not (distributed.is_available() and distributed.is_initialized())
+
+    @_is_accelerate_prepared.setter
+    def _is_accelerate_prepared(self, prepared: bool) -> None:
+        self._prepared = prepared
 
     def _get_name(self) -> str:
         return self.dense_class.__name__  # Trainer looks this up to decide whether label smoothing shifts the labels
