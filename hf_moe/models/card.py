@@ -108,8 +108,8 @@ def _license(base: str) -> dict[str, str]:
     except (OSError, ValueError, httpx.HTTPError) as error:
         warnings.warn(f"The card has no licence: that of {base} could not be read ({error}).", stacklevel=1)
         return {}
-    found = {key: metadata.get(key) for key in ("license", "license_name", "license_link") if metadata.get(key)}
-    # A link such as "LICENSE" names a file that lies with the base model.
-    if "://" not in (link := found.pop("license_link", "")) and link and _is_hub_id(base):
-        link = f"https://huggingface.co/{base}/blob/main/{link}"
-    return (found | ({"license_link": link} if "://" in link else {})) if "license" in found else {}
+    link = metadata.get("license_link")
+    if link and "://" not in link:  # It names a file that lies with the base model.
+        link = f"https://huggingface.co/{base}/blob/main/{link}" if _is_hub_id(base) else None
+    found = {"license": metadata.get("license"), "license_name": metadata.get("license_name"), "license_link": link}
+    return {key: value for key, value in found.items() if value} if found["license"] else {}
