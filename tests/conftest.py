@@ -42,7 +42,7 @@ def data_dir(request):
     """The folder with shakespeare.txt, wikitext2-{valid,test}.txt and gsm8k-{train,test}.jsonl."""
     folder = request.config.getoption("--data-dir")
     if not folder.is_dir():
-        pytest.skip(f"no real text in {folder}; name its folder with --data-dir")
+        pytest.skip(f"no real text in {folder}; name its folder with --data-dir=FOLDER")
     return folder.resolve()
 
 
