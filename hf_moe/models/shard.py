@@ -127,7 +127,7 @@ class _Sharded:
         announce_fsdp(self._mesh.device_type)
 
     def set_requires_gradient_sync(self: Any, requires_gradient_sync: bool, *, recurse: bool = True) -> None:
-        super().set_requires_gradient_sync(requires_gradient_sync, recurse=recurse)
+        super().set_requires_gradient_sync(requires_gradient_sync, recurse=recurse)  # type: ignore[misc]
         for layer in self.moe_layers().values():
             layer.exchange.synchronize = requires_gradient_sync
 
@@ -138,6 +138,6 @@ class _Sharded:
         if distributed.get_rank() == 0:
             # Gathering has made two tensors of each tied weight, and Transformers would store both.
             tied = {name: weights[source] for name, source in self.all_tied_weights_keys.items() if source in weights}
-            super().save_pretrained(*args, state_dict=weights | tied, **kwargs)
+            super().save_pretrained(*args, state_dict=weights | tied, **kwargs)  # type: ignore[misc]
         if state_dict is None:
             distributed.barrier()  # so that any rank can read the files at once

@@ -9,7 +9,7 @@ from torch.distributed import ProcessGroup
 from hf_moe.kernels import gather, scatter, sort_by_expert
 from hf_moe.parallel.local import LocalExperts
 from hf_moe.parallel.schedule import Schedule
-from hf_moe.parallel.transfer import all_to_all, broadcast
+from hf_moe.parallel.transfer import Pending, all_to_all, broadcast
 
 
 class Exchange:
@@ -87,18 +87,23 @@ class Exchange:
         rank, ranks, n = self.group.rank(), self.group.size(), len(experts)
         steps = self.schedule.steps(rank, ranks)
         travelling = counts.index_fill(1, torch.tensor(shadows, dtype=torch.int64), 0).view(ranks, ranks, n)
-        outgoing = travelling[rank].sum(1).view(len(steps), -1)  # rows for each rank, by group
-        incoming = travelling[:, rank].sum(1).view(len(steps), -1)
+        outgoing = travelling[rank].sum(1).view(len(steps), -1).tolist()  # rows for each rank, by group
+        incoming = travelling[:, rank].sum(1).view(len(steps), -1).tolist()
 
-        sizes = [*outgoing.sum(1).tolist(), *counts[rank, shadows].tolist()]
+        sizes = [*map(sum, outgoing), *counts[rank, shadows].tolist()]
         *parts, skipped = rows.split([*sizes, len(rows) - sum(sizes)])
         # Rows arrive by rank, then by expert. The experts gather rows as they load them, so none is moved again.
         arrival = (torch.arange(ranks * n) % n).repeat_interleave(travelling[:, rank].flatten())
-        indexes = arrival.to(rows.device).split(incoming.sum(1).tolist())
+        indexes = arrival.to(rows.device).split([*map(sum, incoming)])
+
+        def send(rows: Tensor, to: int, origin: int, back: bool = False, after: Tensor | None = None) -> Pending:
+            if self.schedule.group_size == 1 and to == rank:
+                return lambda: rows  # even an empty collective would queue behind the others' rows
+            out, into = _only(outgoing, to), _only(incoming, origin)
+            return all_to_all(rows, into, out, self.group, after) if back else all_to_all(rows, out, into, self.group)
 
         # 1. Start every send, then every shadow's broadcast. The network works through them in this order.
-        splits = [(_only(outgoing, to), _only(incoming, origin)) for to, origin in steps]
-        sends = [all_to_all(parts[to], *split, self.group) for (to, _), split in zip(steps, splits, strict=True)]
+        sends = [send(parts[to], to, origin) for to, origin in steps]
         copies = [
             {name: broadcast(tensor, expert // n, self.group) for name, tensor in experts.state(expert % n).items()}
             for expert in shadows
@@ -106,14 +111,14 @@ class Exchange:
 
         # 2. Compute each group's rows as they arrive, and start them on their way back.
         returns = {}
-        for (to, origin), (sent, received), wait in zip(steps, splits, sends, strict=True):
+        for (to, origin), wait in zip(steps, sends, strict=True):
             arrived = wait()
-            returns[to] = all_to_all(experts(arrived, indexes[origin]), received, sent, self.group, after=arrived)
+            returns[to] = send(experts(arrived, indexes[origin]), to, origin, back=True, after=arrived)
 
         # 3. While the last results travel, run the shadows on this rank's own rows.
         shadowed = [
-            experts.run_copy(expert % n, {name: wait() for name, wait in copy.items()}, part)
-            for expert, copy, part in zip(shadows, copies, parts[len(steps) :], strict=True)
+            experts.run_copy(expert % n, {name: wait() for name, wait in state.items()}, part)
+            for expert, state, part in zip(shadows, copies, parts[len(steps) :], strict=True)
         ]
 
         returned = {to: wait() for to, wait in returns.items()}
@@ -121,9 +126,9 @@ class Exchange:
         return torch.cat([*results, results[0].new_zeros((len(skipped), results[0].shape[1]))])
 
 
-def _only(sizes: Tensor, group: int) -> list[int]:
-    """One size for each rank, from `sizes` (groups, ranks in a group): zero outside `group`."""
-    return (sizes * (torch.arange(len(sizes)) == group)[:, None]).flatten().tolist()
+def _only(sizes: list[list[int]], chosen: int) -> list[int]:
+    """Flatten the ranks' `sizes`, which come by group, with zeros outside the `chosen` group."""
+    return [size if group == chosen else 0 for group, members in enumerate(sizes) for size in members]
 
 
 def _move_last(experts: list[int], index: Tensor, num_experts: int) -> Tensor:

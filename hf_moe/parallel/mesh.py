@@ -70,7 +70,7 @@ class MeshExchange(Exchange):
         local = weight.to_local()
         if local.requires_grad:
             # The hooks go on the graph. Those on a DTensor parameter are lost, silently, in `model.to`.
-            accumulator = get_gradient_edge(weight).node
+            accumulator: Any = get_gradient_edge(weight).node
             if self not in accumulator.metadata:
                 accumulator.metadata[self] = True
                 accumulator.register_prehook(lambda sums: (sums[0] / self.group.size(),))

@@ -14,7 +14,7 @@ from transformers.distributed import DistributedConfig
 
 from hf_moe import MoEConfig, Schedule, convert_to_moe, shard_experts
 from hf_moe.kernels import expert_ffn
-from tests.helpers import EOS, random_ids, tiny_model, tiny_moe
+from tests.helpers import EOS, perturb, random_ids, tiny_model, tiny_moe
 from tests.ranks import run_ranks
 from tests.sharded import ADAMW, Run, local, rows, with_lora
 
@@ -88,6 +88,20 @@ def test_save_pretrained_writes_an_ordinary_model(tmp_path):
     save(run, tmp_path / "plain")
     files = [{path.name: path.read_bytes() for path in (tmp_path / name).iterdir()} for name in ("sharded", "plain")]
     assert files[0] == files[1]
+
+
+def save_and_load_the_trained_part(folder):
+    model = perturb(convert_to_moe(AutoModelForCausalLM.from_pretrained(folder), MoEConfig(expert_rank=2)))
+    expected = model(random_ids()).logits
+    shard_experts(model, 2).save_pretrained(folder / "trained", trained_only=True)
+    loaded = AutoModelForCausalLM.from_pretrained(folder / "trained", expert_parallel_size=2)
+    torch.testing.assert_close(loaded(random_ids()).logits, expected)
+    assert [p.requires_grad for p in loaded.parameters()] == [p.requires_grad for p in model.parameters()]
+
+
+def test_low_rank_experts_alone_are_saved_and_loaded_sharded(tmp_path):
+    tiny_model().save_pretrained(tmp_path)
+    run_ranks(2, save_and_load_the_trained_part, tmp_path)
 
 
 def generate(run, rank=None):

@@ -12,6 +12,7 @@ from tests.ranks import run_ranks
 from tests.sharded import ADAMW, NO_ROUTER_LOSS, OVERLAPPED, SGD, Run, assert_close, differences
 
 LAYOUTS = {"ep2": (2, 2), "ep4": (4, 4), "dp2-ep2": (4, 2)}  # ranks, and how many of them share the experts
+CPU = torch.device("cpu")
 ACCUMULATING = {"gradient_accumulation_steps": 2}
 FIGURES = ["load_balancing_loss", "router_z_loss", "lm_loss", "max_expert_load", "dead_experts", "router_entropy"]
 

@@ -17,11 +17,12 @@ from safetensors.torch import load_file
 from torch import distributed
 from torch.distributed.checkpoint import FileSystemWriter
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
+from transformers import AutoModelForCausalLM
 
 from hf_moe.cli import main
 from hf_moe.resources import resource
 from hf_moe.training.distributed import last_checkpoint, sharding_options
-from tests.helpers import perturb, relative_error, tiny_moe, tiny_tokenizer
+from tests.helpers import perturb, relative_error, tiny_model, tiny_moe, tiny_tokenizer
 from tests.ranks import SECONDS, run_ranks
 from tests.sharded import GLOBAL_BATCH, NO_ROUTER_LOSS
 
@@ -147,6 +148,17 @@ def test_a_rank_killed_while_saving_leaves_the_last_checkpoint(victim, recipe, o
     assert last_checkpoint(str(tmp_path)) == str(tmp_path / "checkpoint-2")
     run_ranks(2, main, train)
     assert_same_weights(tmp_path, one_process)
+
+
+def test_the_llama_recipe_converts_a_dense_model_on_its_ranks(recipe, tmp_path):
+    tiny_model("llama").save_pretrained(tmp_path / "dense")
+    tiny_tokenizer().save_pretrained(tmp_path / "dense")
+    smaller = {"model_name_or_path": tmp_path / "dense", "dataset_name": recipe.with_name("text.txt")}
+    smaller |= {"max_length": 16, "max_steps": 3, "learning_rate": 1e-2, "use_cpu": True}
+    flags = (f"--{key}={value}" for key, value in smaller.items())
+    run_ranks(2, main, command(resource("recipes/llama.yaml"), tmp_path / "out", 2, 2, *flags))
+    experts = AutoModelForCausalLM.from_pretrained(tmp_path / "out").moe_layers()[0].experts.down_proj
+    assert len(experts.unique(dim=0)) == 8  # they began as copies, and each has learned from its own tokens
 
 
 def test_a_checkpoint_counts_once_its_trainer_state_is_whole(tmp_path):
