@@ -64,7 +64,7 @@ class Run:
         """This rank's logs, its part of each step's gradients, and on rank 0 the weights as they were saved."""
         recorder = GradientRecorder()
         trainer = self.trainer(folder, callbacks=[recorder])
-        if self.evaluate_first and EVALUATES_UNTRAINED:
+        if self.evaluate_first and (EVALUATES_UNTRAINED or self.expert_parallel_size is None):
             trainer.evaluate()
         trainer.train()
         logs, evaluation = trainer.state.log_history[:3], trainer.evaluate()

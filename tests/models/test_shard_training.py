@@ -72,8 +72,8 @@ def test_with_the_balance_loss_it_trains_as_plain_data_parallelism_does(ranks, s
             assert [actual[key] for key in FIGURES] == pytest.approx([expected[key] for key in FIGURES], abs=1e-5)
 
 
-def test_plain_data_parallelism_trains_as_one_process_does(tmp_path):
-    assert_close(train(Run(), 2, tmp_path / "many"), Run().train(tmp_path / "one"), 1)
+def test_plain_data_parallelism_trains_as_one_process_does_even_after_an_evaluation(tmp_path):
+    assert_close(train(Run(evaluate_first=True), 2, tmp_path / "many"), Run().train(tmp_path / "one"), 1)
 
 
 def train_under_fsdp2(run, folder):
