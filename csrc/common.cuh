@@ -15,6 +15,9 @@ struct fp16 { unsigned short bits; };
 template <class A, class B> constexpr bool SAME = false;
 template <class A> constexpr bool SAME<A, A> = true;
 
+template <bool FIRST, class A, class B> struct Either { using Type = A; };
+template <class A, class B> struct Either<false, A, B> { using Type = B; };
+
 constexpr u32 WHOLE_WARP = 0xffffffffu;
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
@@ -46,23 +49,33 @@ template <class T> inline float2 unpack(u32 word) {
   else return {widen(T{static_cast<unsigned short>(word)}), widen(T{static_cast<unsigned short>(word >> 16)})};
 }
 
-// N neighbouring numbers, widened. N is 8, moved 16 bytes at a time from an address aligned to that, or 1.
-template <int N> struct Floats {
+// N neighbouring numbers as they lie in memory. N is 8, at an address aligned to 16 bytes, or 1.
+template <class T, int N> struct alignas(N == 1 ? sizeof(T) : 16) Vector {
   static_assert(N == 1 || N == 8);
+  static constexpr bool PAIRED = N == 8 && sizeof(T) == 2;
+  typename Either<PAIRED, u32, T>::Type words[PAIRED ? N / 2 : N];
+
+  static Vector load(const T* from) { return *reinterpret_cast<const Vector*>(from); }
+
+  float operator[](int i) const {
+    if constexpr (PAIRED) return i % 2 ? unpack<T>(words[i / 2]).y : unpack<T>(words[i / 2]).x;
+    else return widen(words[i]);
+  }
+};
+
+// The same, widened.
+template <int N> struct Floats {
   float at[N];
 
   template <class T> static Floats load(const T* from) {
-    if constexpr (N == 1) {
-      return {widen(*from)};
-    } else if constexpr (SAME<T, float>) {
-      const float4 a = reinterpret_cast<const float4*>(from)[0], b = reinterpret_cast<const float4*>(from)[1];
-      return {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
-    } else {
-      const uint4 words = *reinterpret_cast<const uint4*>(from);
-      const float2 a = unpack<T>(words.x), b = unpack<T>(words.y), c = unpack<T>(words.z), d = unpack<T>(words.w);
-      return {a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y};
-    }
+    const auto stored = Vector<T, N>::load(from);
+    Floats wide;
+#pragma unroll
+    for (int i = 0; i < N; ++i) wide.at[i] = stored[i];
+    return wide;
   }
+
+  float operator[](int i) const { return at[i]; }
 
   template <class T> uint4 packed() const {
     return {pack<T>(at[0], at[1]), pack<T>(at[2], at[3]), pack<T>(at[4], at[5]), pack<T>(at[6], at[7])};
@@ -79,9 +92,9 @@ template <int N> struct Floats {
     }
   }
 
-  void add(const Floats& other, float scale) {
+  template <class Numbers> void add(const Numbers& other, float scale) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) at[i] += scale * other.at[i];
+    for (int i = 0; i < N; ++i) at[i] += scale * other[i];
   }
 };
 

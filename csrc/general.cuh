@@ -4,7 +4,7 @@
 #include "common.cuh"
 
 template <class T> struct General {
-  static constexpr int THREADS = 256, BLOCKS_PER_SM = 3, TILE = 64, DEPTH = 16, OWN = 4;
+  static constexpr int THREADS = 256, BLOCKS_PER_SM = 2, TILE = 64, DEPTH = 16, OWN = 4;
 
   // `size` vectors to multiply, `stride` apart, whose terms are `step` apart.
   struct Operand {

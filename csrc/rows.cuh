@@ -3,25 +3,28 @@
 #pragma once
 #include "common.cuh"
 
-// out[r] = x[order[r] / k], or zeros for a skipped row.
-template <class T, int N> struct Scatter {
+// out[rows[t, j]] = x[t], leaving out rows of -1.
+template <class T, class Out, int N> struct Scatter {
   struct Params {
     const T* x;
-    const int *order, *rows;
-    T* out;
-    int size, top_k, width;
+    const int* rows;
+    Out* out;
+    int tokens, top_k, width;
   };
-  static constexpr int THREADS = 256, BLOCKS_PER_SM = 4;
+  static constexpr int THREADS = 256, BLOCKS_PER_SM = 8;
 
   static void run(const Params& p) {
     take_turn();
-    const i64 first = (blockIdx.x * i64(THREADS) + threadIdx.x) * N, row = first / p.width;
-    if (row >= p.size) return;
-    const int assignment = p.order[row];
-    Floats<N> value{};
-    if (u32(assignment) < p.size && p.rows[assignment] >= 0)
-      value = Floats<N>::load(p.x + i64(assignment / p.top_k) * p.width + (first - row * p.width));
-    value.store(p.out + first);
+    const i64 first = (blockIdx.x * i64(THREADS) + threadIdx.x) * N, token = first / p.width;
+    if (token >= p.tokens) return;
+    const int* const rows = p.rows + token * p.top_k;
+    Out* const column = p.out + (first - token * p.width);
+    const auto value = Floats<N>::load(p.x + first);
+    for (int j = 0; j < p.top_k; j += 2) {
+      const u32 size = p.tokens * p.top_k, one = rows[j], other = j + 1 < p.top_k ? rows[j + 1] : size;
+      if (one < size) value.store(column + i64(one) * p.width);
+      if (other < size) value.store(column + i64(other) * p.width);
+    }
   }
 };
 
@@ -34,7 +37,7 @@ template <class T, class Out, int N> struct Gather {
     Out* out;
     int tokens, top_k, width;
   };
-  static constexpr int THREADS = 256, BLOCKS_PER_SM = 4, IN_FLIGHT = 4;
+  static constexpr int THREADS = 256, BLOCKS_PER_SM = 6, IN_FLIGHT = 4;
 
   static void run(const Params& p) {
     take_turn();
@@ -43,16 +46,16 @@ template <class T, class Out, int N> struct Gather {
     const T* const column = p.y + (first - token * p.width);
     Floats<N> sum{};
     for (int j = token * p.top_k, end = j + p.top_k; j < end; j += IN_FLIGHT) {
-      int row[IN_FLIGHT];
+      u32 row[IN_FLIGHT];
+      Vector<T, N> value[IN_FLIGHT];
+      float weight[IN_FLIGHT];
 #pragma unroll
       for (int i = 0; i < IN_FLIGHT; ++i) row[i] = j + i < end ? p.rows[j + i] : -1;
-      Floats<N> value[IN_FLIGHT] = {};
-      float weight[IN_FLIGHT] = {};
 #pragma unroll
       for (int i = 0; i < IN_FLIGHT; ++i) {
-        if (u32(row[i]) >= p.tokens * p.top_k) continue;
-        value[i] = Floats<N>::load(column + i64(row[i]) * p.width);
-        weight[i] = p.weights ? p.weights[j + i] : 1.f;
+        const bool kept = row[i] < p.tokens * p.top_k;
+        value[i] = kept ? Vector<T, N>::load(column + i64(row[i]) * p.width) : Vector<T, N>{};
+        weight[i] = kept && p.weights ? p.weights[j + i] : 1.f;
       }
 #pragma unroll
       for (int i = 0; i < IN_FLIGHT; ++i) sum.add(value[i], weight[i]);
@@ -98,11 +101,12 @@ template <class T, class Out, int N, bool ROUTED> struct SumRows {
 
 // The routing weights' gradient, <dy, the expert's output>. The backward GEMM left the share of each of its `parts`
 // column tiles in dots (parts, R); this adds them up, with <dy, the output bias>. LANES threads to a row.
-template <class T> struct RoutingGradient {
+template <class T, class Bias> struct RoutingGradient {
   struct Params {
     const float* dots;
     const int *offsets, *order, *tokens;
-    const T *dy, *bias;  // bias (E, width), or null
+    const T* dy;
+    const Bias* bias;  // bias (E, width), or null
     float* out;
     int rows, parts, experts, width;
   };
@@ -121,7 +125,7 @@ template <class T> struct RoutingGradient {
           const auto dy = Floats<8>::load(p.dy + token * p.width + column);
           const auto bias = Floats<8>::load(p.bias + expert * p.width + column);
 #pragma unroll
-          for (int i = 0; i < 8; ++i) sum += dy.at[i] * bias.at[i];
+          for (int i = 0; i < 8; ++i) sum += dy[i] * bias[i];
         }
       }
     }

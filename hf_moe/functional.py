@@ -1,9 +1,9 @@
 """The steps of an MoE layer as differentiable functions, for routing that the caller supplies.
 
-    plan = sort_by_expert(index, num_experts)                  # count and sort; plan.offsets.diff() is each expert's load
-    rows = scatter(x, plan)                                    # (T, H) -> (T * k, H), sorted by expert
-    rows = grouped_matmul(rows, weight, plan.offsets)          # one product for each expert
-    y = gather(rows, plan, weights)                            # each token sums its k rows
+plan = sort_by_expert(index, num_experts)                  # count and sort; plan.offsets.diff() is each expert's load
+rows = scatter(x, plan)                                    # (T, H) -> (T * k, H), sorted by expert
+rows = grouped_matmul(rows, weight, plan.offsets)          # one product for each expert
+y = gather(rows, plan, weights)                            # each token sums its k rows
 """
 
 from torch import Tensor

@@ -10,21 +10,23 @@
 //              dx = dh W_up                                           Linear
 //              dW_up = dh^T x, dW_down = dy^T (s * a)                 WeightGradient
 //
-// s is a row's routing weight. x and dy are gathered from token order as they are loaded.
+// s is a row's routing weight.
 #pragma once
 #include "activations.cuh"
 #include "gemm/schedule.cuh"
 
-// What one warpgroup holds of a tile: both boxes of A, or one if two warpgroups share the tile.
-template <int SLABS_, int PIECES_> struct Share {
+// A warpgroup holds both of a tile's boxes of A, or one if two warpgroups share the tile. If GATHERS, A is in token
+// order, and its rows are gathered as they are loaded.
+template <int SLABS_, int PIECES_, bool GATHERS_> struct Tiling {
   static constexpr int SLABS = SLABS_, PIECES = PIECES_, OUTPUTS = 1;
+  static constexpr bool GATHERS = GATHERS_;
 };
 
 // A is routed rows (R, k), and B the expert's weight: (n, k), or (k, n) if TRANSPOSED. With PARTS = 2 it is (2n, k),
 // and boxes of gate and of value alternate, so that each thread gets matching sums of both.
-template <class T, class Shape, bool GATHERS_, bool TRANSPOSED, int PARTS = 1> struct RowProduct : Shape {
+template <class T, class Shape, bool TRANSPOSED, int PARTS = 1> struct RowProduct : Shape {
   using Number = T;
-  static constexpr bool GATHERS = GATHERS_, A_TRANSPOSED = false, B_TRANSPOSED = TRANSPOSED;
+  static constexpr bool A_TRANSPOSED = false, B_TRANSPOSED = TRANSPOSED;
   using Schedule = RowSchedule<Shape::PIECES / PARTS * BOX>;
   static_assert(Shape::PIECES % PARTS == 0);
 
@@ -71,6 +73,7 @@ template <class T> inline void pack_box(const Sums& sums, Packed& packed) {
 }
 
 // A sink writes one box to each of out[0] .. out[OUTPUTS - 1] at a time: open(), put() four pairs at a time, close().
+// On Hopper close() waits for all that the thread has asked of global memory, so such traffic is kept away from it.
 template <class T, bool FLIPPED = false, class Sink> inline void store_box(Sink& sink, Box box, const Sums& sums) {
   Packed packed;
   pack_box<T>(sums, packed);
@@ -87,7 +90,7 @@ template <int PARTS> struct Saved {
   // Where a thread's quarter q of a box lies (row q % 2, columns from 32 * (q / 2)), or null outside the matrix.
   static uint4* at(const GemmParams& p, Box box, int part, int q) {
     const int row = box.row + pair_row(q), group = box.column / 32 + q / 2, groups = ceil_div(p.n, 32);
-    if (row >= box.row_end || group >= groups) return nullptr;
+    if (!p.saved || row >= box.row_end || group >= groups) return nullptr;
     return p.saved + ((i64(row) * groups + group) * PARTS + part) * 4 + lane_id() % 4;
   }
 
@@ -99,34 +102,29 @@ template <int PARTS> struct Saved {
     }
   }
 
-  // Loads the left or the right half of the box.
-  static void load(const GemmParams& p, Box box, int half, Packed (&h)[PARTS]) {
+  static void load(const GemmParams& p, Box box, Packed (&h)[PARTS]) {
 #pragma unroll
     for (int part = 0; part < PARTS; ++part)
 #pragma unroll
-      for (int q = 2 * half; q < 2 * half + 2; ++q) {
+      for (int q = 0; q < 4; ++q) {
         const uint4* const from = at(p, box, part, q);
         const uint4 words = from ? __ldcs(from) : uint4{};
         u32* const own = h[part] + q / 2 * 8 + q % 2;
         own[0] = words.x, own[2] = words.y, own[4] = words.z, own[6] = words.w;
       }
   }
-
-  static void prefetch(const GemmParams& p, Box box) {
-    if (const uint4* const line = at(p, box, 0, lane_id() % 4)) asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
-  }
 };
 
 // out[0] = a b^T + bias.
-template <class T, class Shape, bool TRANSPOSED, bool BIASED> struct Linear : RowProduct<T, Shape, false, TRANSPOSED> {
+template <class T, class Shape, bool TRANSPOSED, bool BIASED> struct Linear : RowProduct<T, Shape, TRANSPOSED> {
   Bias<T, Shape::PIECES, 1, BIASED> bias;
 
   Linear(const GemmParams& p, const Tile& tile) : bias(p, tile) {}
 
-  template <class Sink>
-  void finish(const GemmParams& p, const Tile& tile, Sums (&sums)[Shape::SLABS][Shape::PIECES], Sink& sink) {
+  template <int SLABS, class Sink>
+  void finish(const GemmParams& p, const Tile& tile, Sums (&sums)[SLABS][Shape::PIECES], Sink& sink) {
 #pragma unroll
-    for (int slab = 0; slab < Shape::SLABS; ++slab)
+    for (int slab = 0; slab < SLABS; ++slab)
 #pragma unroll
       for (int piece = 0; piece < Shape::PIECES; ++piece) {
         bias.add_to(sums[slab][piece], piece);
@@ -135,49 +133,53 @@ template <class T, class Shape, bool TRANSPOSED, bool BIASED> struct Linear : Ro
   }
 };
 
-// out[0] = activation(a[tokens] b^T + bias). Keeps the pre-activation in `saved`, unless that is null.
+// out[0] = activation(a b^T + bias). Keeps the pre-activation in `saved`, unless that is null.
 template <class T, class Shape, class Activation, int PARTS, bool BIASED>
-struct Up : RowProduct<T, Shape, true, false, PARTS> {
+struct Up : RowProduct<T, Shape, false, PARTS> {
   Bias<T, Shape::PIECES, PARTS, BIASED> bias;
 
   Up(const GemmParams& p, const Tile& tile) : bias(p, tile) {}
 
-  template <class Sink>
-  void finish(const GemmParams& p, const Tile& tile, Sums (&sums)[Shape::SLABS][Shape::PIECES], Sink& sink) {
+  template <int SLABS, class Sink>
+  void finish(const GemmParams& p, const Tile& tile, Sums (&sums)[SLABS][Shape::PIECES], Sink& sink) {
+    Packed kept[SLABS][Shape::PIECES];
 #pragma unroll
-    for (int slab = 0; slab < Shape::SLABS; ++slab)
+    for (int slab = 0; slab < SLABS; ++slab)
 #pragma unroll
       for (int piece = 0; piece < Shape::PIECES; piece += PARTS) {
-        const Box box = this->out_box(tile, slab, piece / PARTS);
         Sums* const h = sums[slab] + piece;
 #pragma unroll
         for (int part = 0; part < PARTS; ++part) {
-          Packed packed;
           bias.add_to(h[part], piece + part);
-          pack_box<T>(h[part], packed);
-          if (p.saved) Saved<PARTS>::store(p, box, part, packed);
+          pack_box<T>(h[part], kept[slab][piece + part]);
         }
 #pragma unroll
         for (int i = 0; i < 2 * PAIRS; ++i)
           h[0][i] = Activation::template at<T>(h[0][i]).value * (PARTS == 2 ? h[PARTS - 1][i] : 1.f);
-        store_box<T>(sink, box, h[0]);
+        store_box<T>(sink, this->out_box(tile, slab, piece / PARTS), h[0]);
       }
+#pragma unroll
+    for (int slab = 0; slab < SLABS; ++slab)
+#pragma unroll
+      for (int piece = 0; piece < Shape::PIECES; ++piece)
+        Saved<PARTS>::store(p, this->out_box(tile, slab, piece / PARTS), piece % PARTS, kept[slab][piece]);
   }
 };
 
-// From g = a[tokens] b and the saved pre-activation: out[0] = s * activation; out[1], and out[2] if gated, = the
+// From g = a b and the saved pre-activation: out[0] = s * activation; out[1], and out[2] if gated, = the
 // pre-activation's gradient; dots[column tile, row] = this tile's share of <g, activation>.
-template <class T, class Shape, class Activation, int PARTS> struct DownGradient : RowProduct<T, Shape, true, true> {
+template <class T, class Shape, class Activation, int PARTS> struct DownGradient : RowProduct<T, Shape, true> {
   static constexpr int BOXES = Shape::SLABS * Shape::PIECES, OUTPUTS = 1 + PARTS;
+  // As many boxes of h as registers allow are loaded before the products, and two more after each box has left.
+  static constexpr int EARLY = PARTS == 1 ? BOXES : 1;
   float scale[Shape::SLABS][2];
-  Packed h[PARTS];  // of one box; each half is replaced by the next box's as soon as it has served
+  Packed h[BOXES][PARTS];
 
   static Box box(const Tile& tile, int i) { return DownGradient::out_box(tile, i / Shape::PIECES, i % Shape::PIECES); }
 
   DownGradient(const GemmParams& p, const Tile& tile) {
-    Saved<PARTS>::load(p, box(tile, 0), 0, h), Saved<PARTS>::load(p, box(tile, 0), 1, h);
 #pragma unroll
-    for (int i = 1; i < BOXES; ++i) Saved<PARTS>::prefetch(p, box(tile, i));
+    for (int i = 0; i < EARLY; ++i) Saved<PARTS>::load(p, box(tile, i), h[i]);
 #pragma unroll
     for (int i = 0; i < 2 * Shape::SLABS; ++i) {
       const int row = tile.m + i / 2 * BOX + pair_row(i);
@@ -185,10 +187,10 @@ template <class T, class Shape, class Activation, int PARTS> struct DownGradient
     }
   }
 
-  template <class Sink>
-  void finish(const GemmParams& p, const Tile& tile, Sums (&sums)[Shape::SLABS][Shape::PIECES], Sink& sink) {
+  template <int SLABS, class Sink>
+  void finish(const GemmParams& p, const Tile& tile, Sums (&sums)[SLABS][Shape::PIECES], Sink& sink) {
 #pragma unroll
-    for (int slab = 0; slab < Shape::SLABS; ++slab) {
+    for (int slab = 0; slab < SLABS; ++slab) {
       float dot[2] = {};
 #pragma unroll
       for (int piece = 0; piece < Shape::PIECES; ++piece) {
@@ -197,7 +199,8 @@ template <class T, class Shape, class Activation, int PARTS> struct DownGradient
         sink.open(box(tile, turn));
 #pragma unroll
         for (int i = 0; i < PAIRS; ++i) {
-          const float2 gate = unpack<T>(h[0][i]), value = PARTS == 2 ? unpack<T>(h[PARTS - 1][i]) : float2{1.f, 1.f};
+          const float2 gate = unpack<T>(h[turn][0][i]);
+          const float2 value = PARTS == 2 ? unpack<T>(h[turn][PARTS - 1][i]) : float2{1.f, 1.f};
           const Tangent x = Activation::template at<T>(gate.x), y = Activation::template at<T>(gate.y);
           const float2 a = {x.value * value.x, y.value * value.y};
           const float2 g = {sums[slab][piece][2 * i], sums[slab][piece][2 * i + 1]};
@@ -208,9 +211,11 @@ template <class T, class Shape, class Activation, int PARTS> struct DownGradient
           if constexpr (PARTS == 2) out[2][i % 4] = pack<T>(s * g.x * x.value, s * g.y * y.value);
 #pragma unroll
           for (int output = 0; output < (i % 4 == 3 ? OUTPUTS : 0); ++output) sink.put(output, i - 3, out[output]);
-          if (i % 8 == 7 && turn + 1 < BOXES) Saved<PARTS>::load(p, box(tile, turn + 1), i / 8, h);
         }
         sink.close();
+#pragma unroll
+        for (int i = EARLY + 2 * turn; i < EARLY + 2 * turn + 2; ++i)
+          if (i < SLABS * Shape::PIECES) Saved<PARTS>::load(p, box(tile, i), h[i]);
       }
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
@@ -222,11 +227,11 @@ template <class T, class Shape, class Activation, int PARTS> struct DownGradient
   }
 };
 
-// out[0][e] = a[tokens]^T b over expert e's rows: (m, n), or (n, m) if FLIPPED. Null tokens take a as it is. An expert
+// out[0][e] = a^T b over expert e's rows: (m, n), or (n, m) if FLIPPED. An expert
 // with no rows gets zeros. The gathered operand is always A, the narrow side of the tile, so TMA brings the wide one.
 template <class T, class Shape, class Out, bool FLIPPED> struct WeightGradient : Shape {
   using Number = T;
-  static constexpr bool GATHERS = true, A_TRANSPOSED = true, B_TRANSPOSED = true;
+  static constexpr bool A_TRANSPOSED = true, B_TRANSPOSED = true;
   using Schedule = WeightSchedule<Shape::PIECES * BOX>;
 
   static Box a_box(const GemmParams&, const Tile& tile, int step, int slab) {
@@ -252,11 +257,11 @@ template <class T, class Shape, class Out, bool FLIPPED> struct WeightGradient :
     }
   }
 
-  template <class Sink>
-  void finish(const GemmParams& p, const Tile& tile, Sums (&sums)[Shape::SLABS][Shape::PIECES], Sink& sink) {
+  template <int SLABS, class Sink>
+  void finish(const GemmParams& p, const Tile& tile, Sums (&sums)[SLABS][Shape::PIECES], Sink& sink) {
     const int height = FLIPPED ? p.n : p.a.width, top = tile.expert * height;
 #pragma unroll
-    for (int slab = 0; slab < Shape::SLABS; ++slab)
+    for (int slab = 0; slab < SLABS; ++slab)
 #pragma unroll
       for (int piece = 0; piece < Shape::PIECES; ++piece) {
         const int m = tile.m + slab * BOX, n = tile.n + piece * BOX;

@@ -14,6 +14,7 @@ struct Tile {
   bool shares_b;
 
   int steps() const { return max(ceil_div(terms.end - terms.begin, BOX), 1); }
+  int slabs() const { return (m < m_end) + (m + BOX < m_end); }  // boxes of A that hold anything
   explicit operator bool() const { return expert >= 0; }
 };
 

@@ -1,8 +1,8 @@
 // Runs an operation (operations.cuh) on Hopper: persistent blocks in clusters of two, three warpgroups each.
 //
 // One warpgroup loads boxes into a ring of stages: by TMA, or by cp.async where rows are gathered. Two multiply with
-// wgmma and finish the sums. With Share<1, n> they split each tile, which takes the least loading per product. With
-// Share<2, n> they take whole tiles in turn, so that one finishes its sums while the other has the tensor cores.
+// wgmma and finish the sums. With SLABS = 1 they split each tile, which takes the least loading per product. With
+// SLABS = 2 they take whole tiles in turn, so that one finishes its sums while the other has the tensor cores.
 // Partner blocks keep in step: a stage is refilled when both have done with it, since either may load B for the two.
 #pragma once
 #include "gemm/operations.cuh"
@@ -18,6 +18,7 @@ template <class Op> struct Sm90 {
   static constexpr int BARRIERS = 28 * BOX_BYTES, OUTGOING = Op::PIECES == 4 && Op::OUTPUTS <= 2 ? 2 : 4;
   static constexpr int RING_BYTES = BARRIERS - 2 * OUTGOING * BOX_BYTES;
   static constexpr int STAGE_BYTES = (2 + Op::PIECES) * BOX_BYTES, STAGES = RING_BYTES / STAGE_BYTES;
+  static constexpr int LOADING_REGISTERS = Op::GATHERS ? 56 : 40;  // of the 168 that each thread starts with
   static constexpr int SINK_SYNC = 1, TURN_SYNC = 3;  // ids of named barriers, one for each of the two warpgroups
 
   struct Ring {
@@ -75,7 +76,7 @@ template <class Op> struct Sm90 {
   };
 
   static void load(const Params& p) {
-    const bool first_warp = __shfl_sync(WHOLE_WARP, threadIdx.x < 32, 0);
+    const bool first_warp = __shfl_sync(WHOLE_WARP, threadIdx.x % 128 < 32, 0);
     if (!Op::GATHERS && !first_warp) return;
     typename Op::Schedule schedule;
     Ring ring;
@@ -87,8 +88,15 @@ template <class Op> struct Sm90 {
           if constexpr (!Op::A_TRANSPOSED) copy[1].find_rows(Op::a_box(p, tile, step, 1), p.tokens);
         }
         ring.emptied().wait(ring.phase ^ 1);
+        if constexpr (Op::GATHERS) {
+#pragma unroll
+          for (int slab = 0; slab < 2; ++slab)
+            copy[Op::A_TRANSPOSED ? 0 : slab].start(ring.a(slab), p.a, Op::a_box(p, tile, step, slab));
+          ring.filled().arrive_after_copies();
+        }
         if (first_warp && elected()) {
-          ring.filled().arrive_expecting(Op::GATHERS ? Op::PIECES * BOX_BYTES : STAGE_BYTES);
+          const int slabs = Op::GATHERS ? 0 : tile.slabs();
+          ring.filled().arrive_expecting((slabs + Op::PIECES) * BOX_BYTES);
 #pragma unroll
           for (int piece = 0; piece < Op::PIECES; ++piece) {
             const Box box = Op::b_box(p, tile, step, piece);
@@ -96,14 +104,8 @@ template <class Op> struct Sm90 {
             else if (piece % 2 == blockIdx.x % 2) tma_load_for_both(ring.b(piece), p.b, box, ring.filled());
           }
 #pragma unroll
-          for (int slab = 0; slab < (Op::GATHERS ? 0 : 2); ++slab)
-            tma_load(ring.a(slab), p.a, Op::a_box(p, tile, step, slab), ring.filled());
-        }
-        if constexpr (Op::GATHERS) {
-#pragma unroll
           for (int slab = 0; slab < 2; ++slab)
-            copy[Op::A_TRANSPOSED ? 0 : slab].start(ring.a(slab), p.a, Op::a_box(p, tile, step, slab));
-          ring.filled().arrive_after_copies();
+            if (slab < slabs) tma_load(ring.a(slab), p.a, Op::a_box(p, tile, step, slab), ring.filled());
         }
       }
     }
@@ -113,6 +115,39 @@ template <class Op> struct Sm90 {
 
   static void release(Barrier emptied) {
     if (lane_id() < 2) emptied.arrive_in(lane_id());
+  }
+
+  // Makes the first SLABS boxes of A, of those that this warpgroup holds, into results. Rows past an expert's end thus
+  // cost no products. `meanwhile` runs in the shadow of the last ones.
+  template <int SLABS, class Meanwhile>
+  static void make_tile(const Params& p, const Tile& tile, Ring& ring, Sink& sink, Meanwhile meanwhile) {
+    const int group = sink.group;
+    Op op(p, tile);
+    // wgmma could ignore what these hold at first, but the compiler would not know, and would never free them.
+    Sums sums[SLABS][Op::PIECES] = {};
+    pin(sums);
+    Barrier previous;
+    if (IN_TURN) sync_threads(TURN_SYNC + group, 256);
+    for (int step = 0, steps = tile.steps(); step < steps; ++step, ring.advance()) {
+      ring.filled().wait(ring.phase);
+      wgmma_begin();
+#pragma unroll
+      for (int slice = 0; slice < BOX / 16; ++slice)
+#pragma unroll
+        for (int slab = 0; slab < SLABS; ++slab)
+          wgmma<typename Op::Number, Op::A_TRANSPOSED, Op::B_TRANSPOSED>(
+              sums[slab], describe<Op::A_TRANSPOSED>(ring.a(IN_TURN ? slab : group), slice),
+              describe<Op::B_TRANSPOSED>(ring.b(0), slice));
+      wgmma_commit();
+      wgmma_wait<1>();
+      if (step > 0) release(previous);
+      previous = ring.emptied();
+    }
+    meanwhile();
+    wgmma_wait<0>();
+    release(previous);
+    pin(sums);
+    op.finish(p, tile, sums, sink);
   }
 
   static void multiply(const Params& p, int group) {
@@ -125,46 +160,23 @@ template <class Op> struct Sm90 {
       if (!IN_TURN) tile.m += group * BOX;
       return tile;
     };
-    if (IN_TURN && group == 1) signal_threads(TURN_SYNC, 256);
+    const auto pass_turn = [&] { signal_threads(TURN_SYNC + 1 - group, 256); };
+    if (IN_TURN && group == 1) pass_turn();
 
     for (Tile tile = own_next(group == 1), next; tile; tile = next) {
-      const int steps = tile.steps();
-      if (!IN_TURN && tile.m >= tile.m_end) {  // this half of the tile is past the end
-        for (int step = 0; step < steps; ++step, ring.advance()) {
+      if constexpr (IN_TURN) {
+        if (tile.slabs() == 2) make_tile<2>(p, tile, ring, sink, pass_turn);
+        else make_tile<1>(p, tile, ring, sink, pass_turn);
+        next = own_next(true);
+      } else if (tile.slabs()) {
+        make_tile<1>(p, tile, ring, sink, [&] { next = own_next(true); });
+      } else {
+        for (int step = 0; step < tile.steps(); ++step, ring.advance()) {
           ring.filled().wait(ring.phase);
           release(ring.emptied());
         }
         next = own_next(true);
-        continue;
       }
-
-      Op op(p, tile);
-      Sums sums[Op::SLABS][Op::PIECES];
-      Barrier previous;
-      if (IN_TURN) sync_threads(TURN_SYNC + group, 256);
-      for (int step = 0; step < steps; ++step, ring.advance()) {
-        ring.filled().wait(ring.phase);
-        wgmma_begin();
-#pragma unroll
-        for (int slice = 0; slice < BOX / 16; ++slice)
-#pragma unroll
-          for (int slab = 0; slab < Op::SLABS; ++slab)
-            wgmma<typename Op::Number, Op::A_TRANSPOSED, Op::B_TRANSPOSED>(
-                sums[slab], describe<Op::A_TRANSPOSED>(ring.a(IN_TURN ? slab : group), slice),
-                describe<Op::B_TRANSPOSED>(ring.b(0), slice), step > 0 || slice > 0);
-        wgmma_commit();
-        wgmma_wait<1>();
-        if (step > 0) release(previous);
-        previous = ring.emptied();
-      }
-      if (IN_TURN) signal_threads(TURN_SYNC + 1 - group, 256);
-      else next = own_next(true);  // in the shadow of the last products
-      wgmma_wait<0>();
-      release(previous);
-#pragma unroll
-      for (int i = 0; i < Op::SLABS * Op::PIECES; ++i) pin(sums[i / Op::PIECES][i % Op::PIECES]);
-      op.finish(p, tile, sums, sink);
-      if (IN_TURN) next = own_next(true);
     }
     if (threadIdx.x % 128 == 0) await_tma_stores();
   }
@@ -183,13 +195,13 @@ template <class Op> struct Sm90 {
     admit_next_kernel();
 
     const int group = __shfl_sync(WHOLE_WARP, threadIdx.x / 128, 0);
-    if (group == 0) {
-      shrink_registers<56>();
+    if (group == 2) {
+      shrink_registers<LOADING_REGISTERS>();
       load(p);
       if (p.independent) await_previous_kernel();
     } else {
-      grow_registers<224>();
-      multiply(p, group - 1);
+      grow_registers<(3 * 168 - LOADING_REGISTERS) / 2>();
+      multiply(p, group);
     }
   }
 };

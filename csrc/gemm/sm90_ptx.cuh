@@ -112,10 +112,12 @@ inline void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory
 inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING> inline void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
 
-// Keeps the compiler from reading sums ahead of the wgmma_wait that comes before this.
-inline void pin(Sums& sums) {
+// Keeps the compiler from moving a use of the sums across this point, to where wgmma owns them.
+inline void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+
+template <class T, int N> inline void pin(T (&sums)[N]) {
 #pragma unroll
-  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+  for (T& part : sums) pin(part);
 }
 
 #define BOX_0 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
@@ -129,24 +131,24 @@ inline void pin(Sums& sums) {
 #define SUMS_4(S, I) "+f"(S[I]), "+f"(S[I + 1]), "+f"(S[I + 2]), "+f"(S[I + 3])
 #define SUMS_16(S, I) SUMS_4(S, I), SUMS_4(S, I + 4), SUMS_4(S, I + 8), SUMS_4(S, I + 12)
 #define SUMS(S) SUMS_16(S, 0), SUMS_16(S, 16)
-#define WGMMA_AS(TYPE, N, REGISTERS, A, B, ADD, FLIPS, ...)                                             \
-  asm volatile("{.reg .pred add; setp.ne.b32 add, " ADD ", 0; wgmma.mma_async.sync.aligned.m64n" N "k16" \
-               ".f32." TYPE "." TYPE " {" REGISTERS "}, " A ", " B ", add, 1, 1, " FLIPS ";}"            \
-               : __VA_ARGS__ : "l"(a), "l"(b), "r"(int(add)), "n"(int(A_TRANSPOSED)), "n"(int(B_TRANSPOSED)))
+#define WGMMA_AS(TYPE, N, REGISTERS, OPERANDS, FLIPS, ...)                                         \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" N "k16.f32." TYPE "." TYPE " {" REGISTERS "}, " \
+               OPERANDS ", 1, 1, 1, " FLIPS ";"                                                    \
+               : __VA_ARGS__ : "l"(a), "l"(b), "n"(int(A_TRANSPOSED)), "n"(int(B_TRANSPOSED)))
 #define WGMMA(...)                                            \
   if constexpr (SAME<T, bf16>) WGMMA_AS("bf16", __VA_ARGS__); \
   else WGMMA_AS("f16", __VA_ARGS__)
 
-// Starts d = a b, or d += a b, over 16 terms, for one box of A and PIECES boxes of B.
+// Starts d += a b over 16 terms, for one box of A and PIECES boxes of B.
 template <class T, bool A_TRANSPOSED, bool B_TRANSPOSED, int PIECES>
-inline void wgmma(Sums (&d)[PIECES], u64 a, u64 b, bool add) {
+inline void wgmma(Sums (&d)[PIECES], u64 a, u64 b) {
   static_assert(2 <= PIECES && PIECES <= 4);
   if constexpr (PIECES == 2) {
-    WGMMA("128", BOX_0 ", " BOX_1, "%64", "%65", "%66", "%67, %68", SUMS(d[0]), SUMS(d[1]));
+    WGMMA("128", BOX_0 ", " BOX_1, "%64, %65", "%66, %67", SUMS(d[0]), SUMS(d[1]));
   } else if constexpr (PIECES == 3) {
-    WGMMA("192", BOX_0 ", " BOX_1 ", " BOX_2, "%96", "%97", "%98", "%99, %100", SUMS(d[0]), SUMS(d[1]), SUMS(d[2]));
+    WGMMA("192", BOX_0 ", " BOX_1 ", " BOX_2, "%96, %97", "%98, %99", SUMS(d[0]), SUMS(d[1]), SUMS(d[2]));
   } else {
-    WGMMA("256", BOX_0 ", " BOX_1 ", " BOX_2 ", " BOX_3, "%128", "%129", "%130", "%131, %132", SUMS(d[0]), SUMS(d[1]),
+    WGMMA("256", BOX_0 ", " BOX_1 ", " BOX_2 ", " BOX_3, "%128, %129", "%130, %131", SUMS(d[0]), SUMS(d[1]),
           SUMS(d[2]), SUMS(d[3]));
   }
 }

@@ -12,7 +12,9 @@ def check_shape(name: str, tensor: Tensor | None, legend: str, shape: tuple[int,
     if tensor is None:
         return
     if tensor.shape != shape:
-        raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but the other arguments make {legend} = {tuple(shape)}.")
+        raise ValueError(
+            f"{name} has shape {tuple(tensor.shape)}, but the other arguments make {legend} = {tuple(shape)}."
+        )
     if tensor.device != beside.device:
         raise ValueError(f"{name} is on {tensor.device}, but the input is on {beside.device}. Move them to one device.")
 
@@ -42,5 +44,7 @@ def common_dtype(x: Tensor, *parameters: Tensor | None) -> torch.dtype:
     dtype = compute_dtype(x)
     for parameter in parameters:
         if parameter is not None and parameter.dtype != x.dtype and compute_dtype(parameter) != dtype:
-            raise TypeError(f"The input is {x.dtype}, but the experts hold {parameter.dtype}. Cast one, or use autocast.")
+            raise TypeError(
+                f"The input is {x.dtype}, but the experts hold {parameter.dtype}. Cast one, or use autocast."
+            )
     return dtype

@@ -43,15 +43,14 @@ def expert_ffn(
         y = grouped_matmul(twins.activate(h, activation, inner), down, plan.offsets, down_bias)
         return gather(y, plan, weights).to(x.dtype)
 
-    index, weights = index.contiguous(), weights.float().contiguous()
+    x, index, weights = x.contiguous(), index.contiguous(), weights.float().contiguous()
     operands = (x, weights, up, down, up_bias, down_bias)
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in operands):
         return _Fused.apply(*operands, index, activation, dtype, backend)
     if few_tokens.suits(tokens, k, num_experts):
         up, up_bias, down, down_bias = *_cast(up.dtype, up, up_bias), *_cast(down.dtype, down, down_bias)
-        return _few_tokens(x.contiguous(), index, weights, up, down, up_bias, down_bias, activation, dtype)
-    low, *parameters = _cast(dtype, x, up, down, up_bias, down_bias)
-    return _forward(low, index, weights, *parameters, activation, x.dtype, backend, False)[0]
+        return _few_tokens(x, index, weights, up, down, up_bias, down_bias, activation, dtype)
+    return _forward(x, index, weights, *_cast(dtype, up, down, up_bias, down_bias), activation, backend, False)[0]
 
 
 def why_unfused(dtype: torch.dtype, hidden: int, inner: int) -> str | None:
@@ -80,9 +79,13 @@ def _check(
     check_assignments(index, num_experts)
     if not callable(activation):
         if activation not in twins.ACTIVATIONS:
-            raise ValueError(f"activation={activation!r} is unknown. Use one of {list(twins.ACTIVATIONS)}, or a function.")
+            raise ValueError(
+                f"activation={activation!r} is unknown. Use one of {list(twins.ACTIVATIONS)}, or a function."
+            )
         if wide not in (inner, 2 * inner):
-            raise ValueError(f"up makes {wide} numbers, but down takes {inner}. It must make as many, or twice if gated.")
+            raise ValueError(
+                f"up makes {wide} numbers, but down takes {inner}. It must make as many, or twice if gated."
+            )
     check_shape("index", index, "(T, k)", (tokens, index.shape[1]), x)
     check_shape("weights", weights, "(T, k)", index.shape, x)
     check_shape("up", up, "(E, I or 2I, H)", (num_experts, wide, hidden), x)
@@ -114,23 +117,22 @@ class _Fused(torch.autograd.Function):
     ) -> Tensor:
         operands = (x, weights, up, down, up_bias, down_bias)
         wanted = [t.dtype.itemsize if t is not None and t.requires_grad else 0 for t in operands]
-        low, up, down, up_bias, down_bias = _cast(dtype, x, up, down, up_bias, down_bias)
-        y, plan, h = _forward(low, index, weights, up, down, up_bias, down_bias, activation, x.dtype, backend, True)
-        ctx.save_for_backward(low if wanted[2] else None, weights, up, down, down_bias, plan, h)
-        ctx.settings = dtype, activation, backend, wanted
+        up, down, up_bias, down_bias = _cast(dtype, up, down, up_bias, down_bias)
+        y, plan, h = _forward(x, index, weights, up, down, up_bias, down_bias, activation, backend, True)
+        ctx.save_for_backward(x if wanted[2] else None, weights, up, down, down_bias, plan, h)
+        ctx.settings = activation, backend, wanted
         return y
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        dtype, activation, backend, wanted = ctx.settings
-        gradients = iter(_backward(*_cast(dtype, dy), *ctx.saved_tensors, activation, backend, wanted))
+        activation, backend, wanted = ctx.settings
+        gradients = iter(_backward(dy.contiguous(), *ctx.saved_tensors, activation, backend, wanted))
         return *[next(gradients) if itemsize else None for itemsize in wanted], None, None, None, None
 
 
 def _forward_shapes(x: Tensor, index: Tensor, _: Tensor, up: Tensor, down: Tensor, *rest: Any) -> list[Tensor]:
-    *_biases, dtype, _backend, save = rest
-    y = torch.empty_like(x, dtype=dtype)
+    y, save = torch.empty_like(x), rest[-1]
     return [y, routing.empty_plan(index, up.shape[0]), ffn.empty_saved(index, up, down)] if save else [y]
 
 

@@ -9,11 +9,9 @@ from torch.autograd.function import once_differentiable
 from hf_moe.kernels import twins
 from hf_moe.kernels.backend import HALF, backend_for
 from hf_moe.kernels.checks import check_axes, check_shape, common_dtype
-from hf_moe.kernels.cuda import general
-from hf_moe.kernels.cuda import rows as launch
-from hf_moe.kernels.cuda.driver import aligned, gpu_of
-from hf_moe.kernels.cuda.gemm import Gemms
-from hf_moe.kernels.cuda.routing import PlanAddresses
+from hf_moe.kernels.cuda import gemm, general
+from hf_moe.kernels.cuda.launch import aligned, submit
+from hf_moe.kernels.cuda.rows import sum_rows
 from hf_moe.kernels.opaque import opaque
 
 # Multiply-adds for each expert above which a cuBLAS call apiece, and the wait for the offsets, beat the general kernel.
@@ -54,7 +52,9 @@ class _GroupedMatmul(torch.autograd.Function):
         dx = None if weight is None else _linear(dy, weight.mT, None, offsets, backend)
         if x is not None:  # laid out as the weight is, so that autograd need not copy it
             dtype = dtype if dtype == torch.float32 else dy.dtype
-            d_weight = _outer(x, dy, offsets, dtype, backend).mT if transposed else _outer(dy, x, offsets, dtype, backend)
+            d_weight = (
+                _outer(x, dy, offsets, dtype, backend).mT if transposed else _outer(dy, x, offsets, dtype, backend)
+            )
         return dx, d_weight, _sums(dy, offsets, backend) if biased else None, None, None
 
 
@@ -68,10 +68,6 @@ def _way(backend: str, x: Tensor, num_experts: int, width: int) -> str:
     return "loop" if large and not torch.cuda.is_current_stream_capturing() else "general"
 
 
-def _gemms(backend: str, x: Tensor, offsets: Tensor) -> Gemms:
-    return Gemms(gpu_of(x), backend, PlanAddresses(0, 0, 0, offsets.data_ptr(), 0), len(x), len(offsets) - 1)
-
-
 def _launch_linear(x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor, backend: str) -> Tensor:
     way = _way(backend, x, *weight.shape[:2])
     if way == "loop":
@@ -79,10 +75,12 @@ def _launch_linear(x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tens
             return twins.grouped_matmul(x, weight, offsets, bias)
     out = x.new_zeros((len(x), weight.shape[1]))
     if way == "general":
-        return general.linear(x, weight, bias, offsets, out)
-    transposed = weight.mT.is_contiguous()
-    stored = aligned(weight.mT if transposed else weight.contiguous())
-    return _gemms(backend, x, offsets).linear(aligned(x), stored, bias if bias is None else aligned(bias), out, transposed)
+        submit(general.linear, x, weight, weight.stride(), bias, offsets, out)
+    else:
+        transposed = weight.mT.is_contiguous()
+        operands = map(aligned, (x, weight.mT if transposed else weight.contiguous(), bias))
+        submit(gemm.grouped_linear, *operands, offsets, out, transposed, backend)
+    return out
 
 
 def _launch_outer(a: Tensor, b: Tensor, offsets: Tensor, dtype: torch.dtype, backend: str) -> Tensor:
@@ -92,14 +90,17 @@ def _launch_outer(a: Tensor, b: Tensor, offsets: Tensor, dtype: torch.dtype, bac
         return torch.stack([left.T @ right for left, right in pairs]).to(dtype)
     out = _outer_shapes(a, b, offsets, dtype)
     if way == "general":
-        return general.weight_gradient(a, b, offsets, out)
-    return _gemms(backend, a, offsets).weight_gradient(aligned(a), aligned(b), out, flipped=False)
+        submit(general.weight_gradient, a, b, offsets, out)
+    else:
+        submit(gemm.grouped_weight_gradient, aligned(a), aligned(b), offsets, out, backend)
+    return out
 
 
 def _launch_sums(y: Tensor, offsets: Tensor, backend: str) -> Tensor:
     if backend == "torch":
         return torch.stack([group.sum(0, dtype=y.dtype) for group in twins.split(y, offsets)])
-    return launch.sum_rows(y, offsets, _sums_shapes(y, offsets))
+    submit(sum_rows, aligned(y), offsets, out := _sums_shapes(y, offsets))
+    return out
 
 
 def _outer_shapes(a: Tensor, b: Tensor, offsets: Tensor, dtype: torch.dtype, *_: object) -> Tensor:

@@ -15,7 +15,9 @@ def opaque(name: str, function: Callable[P, R], shapes: Callable[..., Any]) -> C
     A call through torch's dispatcher takes longer than the launches behind it, so only traced code makes one.
     """
     # Launches read memory as contiguous, so the compiler must keep the strides that eager code would have had.
-    torch.library.custom_op(f"hf_moe::{name}", function, mutates_args=(), tags=[torch.Tag.needs_exact_strides]).register_fake(shapes)
+    torch.library.custom_op(
+        f"hf_moe::{name}", function, mutates_args=(), tags=[torch.Tag.needs_exact_strides]
+    ).register_fake(shapes)
     operator = getattr(torch.ops.hf_moe, name).default
 
     def call(*args: P.args, **kwargs: P.kwargs) -> R:

@@ -9,7 +9,8 @@ from torch.autograd.function import once_differentiable
 from hf_moe.kernels import twins
 from hf_moe.kernels.backend import FLOATS, backend_for
 from hf_moe.kernels.checks import check_axes, check_shape
-from hf_moe.kernels.cuda import rows as launch
+from hf_moe.kernels.cuda import rows as launchers
+from hf_moe.kernels.cuda.launch import aligned, submit
 from hf_moe.kernels.opaque import opaque
 from hf_moe.kernels.types import Plan
 
@@ -20,7 +21,7 @@ def scatter(x: Tensor, plan: Plan) -> Tensor:
     check_shape("x", x, "(T, H)", (plan.rows.shape[0], x.shape[1]), plan.rows)
     if backend_for(x) == "torch" or x.dtype not in FLOATS:
         return twins.scatter(x, plan)
-    return _Scatter.apply(x, *_permutation(plan))
+    return _Scatter.apply(x, plan.rows.int().contiguous())
 
 
 def gather(rows: Tensor, plan: Plan, weights: Tensor | None = None) -> Tensor:
@@ -30,24 +31,20 @@ def gather(rows: Tensor, plan: Plan, weights: Tensor | None = None) -> Tensor:
     check_shape("weights", weights, "(T, k)", plan.rows.shape, rows)
     if backend_for(rows) == "torch" or rows.dtype not in FLOATS:
         return twins.gather(rows, plan, weights)
-    return _Gather.apply(rows, None if weights is None else weights.float().contiguous(), *_permutation(plan))
-
-
-def _permutation(plan: Plan) -> tuple[Tensor, Tensor]:
-    check_shape("plan.order", plan.order, "(R,)", (plan.rows.numel(),), plan.rows)
-    return plan.order.int().contiguous(), plan.rows.int().contiguous()
+    weights = None if weights is None else weights.float().contiguous()
+    return _Gather.apply(rows, weights, plan.order, plan.rows.int().contiguous())
 
 
 class _Scatter(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, order: Tensor, rows: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, rows: Tensor) -> Tensor:
         ctx.save_for_backward(rows)
-        return _scatter(x.contiguous(), order, rows)
+        return _scatter(x.contiguous(), rows)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
-        return _gather(dy.contiguous(), ctx.saved_tensors[0], None), None, None
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        return _gather(dy.contiguous(), ctx.saved_tensors[0], None), None
 
 
 class _Gather(torch.autograd.Function):
@@ -60,7 +57,7 @@ class _Gather(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         y, weights, order, rows = ctx.saved_tensors
-        dy, d_weights = _scatter(d_out.contiguous(), order, rows), None
+        dy, d_weights = _scatter(d_out.contiguous(), rows), None
         if y is not None:
             d_weights = (dy.float() * y).sum(1)[rows].where(rows >= 0, 0)
         if weights is not None:
@@ -68,13 +65,23 @@ class _Gather(torch.autograd.Function):
         return dy, d_weights, None, None
 
 
+def _scatter_shapes(x: Tensor, rows: Tensor) -> Tensor:
+    return x.new_zeros((rows.numel(), x.shape[1]))
+
+
+def _launch_scatter(x: Tensor, rows: Tensor) -> Tensor:
+    submit(launchers.scatter, aligned(x), rows, rows.shape[1], out := _scatter_shapes(x, rows))
+    return out
+
+
 def _gather_shapes(y: Tensor, rows: Tensor, *_: object) -> Tensor:
     return y.new_empty((rows.shape[0], y.shape[1]))
 
 
 def _launch_gather(y: Tensor, rows: Tensor, weights: Tensor | None) -> Tensor:
-    return launch.gather(y, rows, weights, rows.shape[1], _gather_shapes(y, rows))
+    submit(launchers.gather, aligned(y), rows, weights, rows.shape[1], out := _gather_shapes(y, rows))
+    return out
 
 
-_scatter = opaque("scatter", launch.scatter, lambda x, order, _: x.new_empty((order.shape[0], x.shape[1])))
+_scatter = opaque("scatter", _launch_scatter, _scatter_shapes)
 _gather = opaque("gather", _launch_gather, _gather_shapes)

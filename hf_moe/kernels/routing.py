@@ -58,7 +58,9 @@ def sort_by_expert(index: Tensor, num_experts: int) -> Plan:
     if backend_for(index) == "torch":
         return twins.sort_by_expert(index, num_experts)
     size = index.numel()
-    order, rows, _, offsets, _ = _sort(index.contiguous(), num_experts).split([size] * 3 + [num_experts + 1, num_experts])
+    order, rows, _, offsets, _ = _sort(index.contiguous(), num_experts).split(
+        [size] * 3 + [num_experts + 1, num_experts]
+    )
     return Plan(offsets, order, rows.view(index.shape))
 
 
@@ -75,7 +77,9 @@ def check_index(index: Tensor, num_experts: int) -> None:
 
 class _TopK(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, k: int, normalize: bool, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(
+        ctx: Any, logits: Tensor, k: int, normalize: bool, mask: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         index, weights, totals = _top_k(logits, k, normalize, mask)
         ctx.save_for_backward(logits, index)
         ctx.normalize = normalize

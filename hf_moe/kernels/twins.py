@@ -81,7 +81,9 @@ def split(rows: Tensor, offsets: Tensor) -> tuple[Tensor, ...]:
     bounds = offsets.tolist()
     counts = [end - begin for begin, end in pairwise([*bounds, len(rows)])]
     if bounds[0] or min(counts) < 0:
-        raise ValueError(f"offsets must start at 0, never fall, and stay within the {len(rows)} rows, but are {bounds}.")
+        raise ValueError(
+            f"offsets must start at 0, never fall, and stay within the {len(rows)} rows, but are {bounds}."
+        )
     return rows.split(counts)[:-1]
 
 

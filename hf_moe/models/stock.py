@@ -29,7 +29,9 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
     plain_gate = not module.has_gate or (module.is_concatenated and _uses_default_gate(module))
     activation = _FUSED.get(type(getattr(module, "act_fn", None)))
     if activation and plain_gate and not module.is_transposed and not normed:
-        return expert_ffn(hidden_states, top_k_index, top_k_weights, up, down, up_bias, down_bias, activation=activation)
+        return expert_ffn(
+            hidden_states, top_k_index, top_k_weights, up, down, up_bias, down_bias, activation=activation
+        )
 
     if module.is_transposed:
         up, down = up.mT, down.mT

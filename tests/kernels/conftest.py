@@ -2,25 +2,31 @@ import pytest
 import torch
 
 from hf_moe import use_kernels
+from hf_moe.kernels.cuda import tiles
+
+ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("sm90", "sm90-copied", "sm80")]
 
 
-@pytest.fixture(params=[pytest.param(name, marks=pytest.mark.gpu) for name in ("sm90", "sm80")])
+@pytest.fixture(params=ON_GPU)
 def gpu(request):
     """The CUDA device, once on each family of kernels."""
     yield from _on(request.param)
 
 
-@pytest.fixture(params=["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("sm90", "sm80"))])
+@pytest.fixture(params=["cpu", *ON_GPU])
 def anywhere(request):
     """The CPU, and then as `gpu`."""
     yield from ["cpu"] if request.param == "cpu" else _on(request.param)
 
 
-def _on(backend):
+def _on(name):
+    backend, _, copied = name.partition("-")
     if backend == "sm90" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
     # Leave NaN in the memory that the allocator hands out next, so that a result that was never written shows.
     junk = [torch.full((size,), torch.nan, device="cuda") for size in [2**17] * 16 + [2**25]]
     del junk
-    with use_kernels(backend):
+    with use_kernels(backend), pytest.MonkeyPatch.context() as patch:
+        if copied:  # feed the GEMMs as those of wide experts are
+            patch.setattr(tiles, "gathers", lambda *_: False)
         yield "cuda"

@@ -17,8 +17,14 @@ class RecordingGpu:
         self.loaded.append(defines)
         return defines["NAME"]
 
-    def launch(self, function, *_):
-        self.launched.append(function)
+    def stream(self):
+        return 0
+
+    def prepare(self, function, *_):
+        return function
+
+    def run(self, launches):
+        self.launched += launches
 
     def tensor_map(self, *_):
         return bytes(128)

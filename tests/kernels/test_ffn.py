@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from hf_moe.kernels import expert_ffn
-from hf_moe.kernels.cuda import gemm, tiles
+from hf_moe.kernels.cuda import launch, tiles
 from tests.kernels.cases import TOLERANCE, assert_identical, assert_near, make
 from tests.kernels.dry_run import dry_run
 
@@ -97,16 +97,28 @@ def test_unusual_sizes(anywhere, sizes, kind):
 def test_random_sizes(gpu, seed):
     draw = random.Random(seed)
     experts = draw.choice([2, 3, 8, 33, 70])
-    sizes = {"hidden": 8 * draw.randint(8, 130), "inner": 8 * draw.randint(8, 130), "k": draw.randint(1, min(experts, 9))}
-    check(make(gpu, BF16, draw.choice([11, 25, 999, 9001]), experts=experts, **sizes, **draw.choice([*KINDS.values()])), BF16)
+    sizes = {
+        "hidden": 8 * draw.randint(8, 130),
+        "inner": 8 * draw.randint(8, 130),
+        "k": draw.randint(1, min(experts, 9)),
+    }
+    check(
+        make(gpu, BF16, draw.choice([11, 25, 999, 9001]), experts=experts, **sizes, **draw.choice([*KINDS.values()])),
+        BF16,
+    )
 
 
 @kinds
+@pytest.mark.parametrize("gathered", [False, True])
 @pytest.mark.parametrize("tile", tiles.HOPPER, ids=str)
 @pytest.mark.parametrize("gpu", [pytest.param("sm90", marks=pytest.mark.gpu)], indirect=True)
-def test_every_hopper_tile_over_many_waves(gpu, tile, kind, monkeypatch):
-    monkeypatch.setattr(tiles, "choose", lambda _, op, *sizes: tile if tile in tiles.fitting(op, sizes[-1]) else tiles.Tile(2, 2))
-    monkeypatch.setattr(gemm, "_kernel", gemm._kernel.__wrapped__)
+def test_every_hopper_tile_over_many_waves(gpu, tile, gathered, kind, monkeypatch):
+    def choose(backend, operation, gathered, n, parts):
+        return tile if tile in tiles.fitting(operation, parts) else tiles.ALTERNATE_128
+
+    monkeypatch.setattr(tiles, "choose", choose)
+    monkeypatch.setattr(tiles, "gathers", lambda *_: gathered)
+    monkeypatch.setattr(launch, "_remembered", {})
     check(make(gpu, BF16, tokens=12345, hidden=584, inner=1096, experts=5, **kind), BF16)
 
 
@@ -198,7 +210,7 @@ def test_backward_keeps_only_x_h_and_the_routing(gpu, autocast):
     with torch.autocast(gpu, BF16, enabled=autocast):
         y = case.forward()
     kept = torch.cuda.memory_stats()["requested_bytes.all.current"] - before - y.nbytes
-    copies = 2 * sum(case.leaves[name].numel() for name in ("x", "up", "down")) if autocast else 0
+    copies = 2 * sum(case.leaves[name].numel() for name in ("up", "down")) if autocast else 0
     assert kept <= 1.01 * (2 * tokens * k * 2 * inner + copies)
 
 

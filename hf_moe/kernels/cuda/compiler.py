@@ -60,7 +60,9 @@ def build(defines: dict[str, object], architecture: str, *extra_options: str) ->
         nvrtc.nvrtcGetProgramLog(program, log)
         text = log.rstrip(b"\0").decode(errors="replace")
         if status:
-            raise RuntimeError(f"NVRTC could not compile {defines['KERNEL']} for {architecture} ({status.name}):\n{text}")
+            raise RuntimeError(
+                f"NVRTC could not compile {defines['KERNEL']} for {architecture} ({status.name}):\n{text}"
+            )
         binary = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
         nvrtc.nvrtcGetCUBIN(program, binary)
         return bytes(binary), text

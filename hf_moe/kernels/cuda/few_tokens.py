@@ -6,7 +6,17 @@ import torch
 from torch import Tensor
 
 from hf_moe.kernels.cuda import rows
-from hf_moe.kernels.cuda.driver import C_ACTIVATIONS, Kernel, aligned, ceil_div, gpu_of, instance
+from hf_moe.kernels.cuda.launch import (
+    C_ACTIVATIONS,
+    Kernel,
+    Launches,
+    Workspace,
+    aligned,
+    ceil_div,
+    gpu_of,
+    instance,
+    submit,
+)
 
 _THREADS, _COLUMNS, _GROUP = 256, 16, 16
 
@@ -14,11 +24,6 @@ _THREADS, _COLUMNS, _GROUP = 256, 16, 16
 def suits(tokens: int, k: int, num_experts: int) -> bool:
     """Whether the kernel can take this many assignments, and will seldom have to read an expert twice."""
     return tokens * k <= _THREADS and (tokens <= _GROUP or tokens * k <= _GROUP // 2 * num_experts)
-
-
-@cache
-def _kernel(*arguments: object) -> Kernel:
-    return Kernel("few_tokens", "few_tokens.cuh", instance("FewTokens", *arguments), "6P5i")
 
 
 def ffn(
@@ -33,15 +38,45 @@ def ffn(
     dtype: torch.dtype,
 ) -> Tensor:
     """Multiply in `dtype`, whatever `x` and the experts are stored as."""
-    on, (tokens, k), (num_experts, hidden, inner) = gpu_of(x), index.shape, down.shape
-    size = tokens * k
-    a, y = x.new_empty((size, inner), dtype=dtype), x.new_empty((size, hidden), dtype=dtype)
-    kept = x.new_empty(size, dtype=torch.int32)
+    workspace, out = _workspace(index.numel(), *down.shape[1:], dtype), torch.empty_like(x)
+    experts = (aligned(up), aligned(down), up_bias, down_bias)
+    submit(_ffn, aligned(x), index, weights, *experts, activation, workspace, workspace.allocate(x), out)
+    return out
 
-    kernel = _kernel(dtype, x.dtype, up.dtype, index.dtype, C_ACTIVATIONS[activation], up.shape[1] != inner)
-    fields = (aligned(x), aligned(up), up_bias, index, a, kept, size, k, num_experts, inner, hidden)
-    kernel(on, ceil_div(inner, _COLUMNS), _THREADS, *fields, layers=size)
-    kernel = _kernel(dtype, dtype, down.dtype, index.dtype, C_ACTIVATIONS[None], False)
-    fields = (a, aligned(down), down_bias, index, y, kept, size, 1, num_experts, hidden, inner)
-    kernel(on, ceil_div(hidden, _COLUMNS), _THREADS, *fields, layers=size)
-    return rows.gather(y, kept, weights, k, x.new_empty(x.shape))
+
+@cache
+def _kernel(*arguments: object) -> Kernel:
+    return Kernel("few_tokens", "few_tokens.cuh", instance("FewTokens", *arguments), "6P5i")
+
+
+@cache
+def _workspace(size: int, hidden: int, inner: int, dtype: torch.dtype) -> Workspace:
+    return Workspace(((size, inner), dtype), ((size, hidden), dtype), ((size,), torch.int32))
+
+
+def _ffn(
+    x: Tensor,
+    index: Tensor,
+    weights: Tensor,
+    up: Tensor,
+    down: Tensor,
+    up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    activation: str,
+    workspace: Workspace,
+    memory: Tensor,
+    out: Tensor,
+) -> Launches:
+    a, y, kept = workspace.cut(memory)
+
+    def project(
+        x: Tensor, k: int, weight: Tensor, bias: Tensor | None, activation: str | None, out: Tensor
+    ) -> Launches:
+        size, n = out.shape
+        kernel = _kernel(out.dtype, x.dtype, weight.dtype, index.dtype, C_ACTIVATIONS[activation], weight.shape[1] > n)
+        fields = (x, weight, bias, index, out, kept, size, k, len(weight), n, x.shape[1])
+        return kernel(gpu_of(x), ceil_div(n, _COLUMNS), _THREADS, *fields, layers=size)
+
+    yield from project(x, index.shape[1], up, up_bias, activation, a)
+    yield from project(a, 1, down, down_bias, None, y)
+    yield from rows.gather(y, kept, weights, index.shape[1], out)

@@ -1,17 +1,14 @@
-"""The fused experts as sequences of launches: four forward, and at most eight backward."""
+"""The fused experts as sequences of launches. The experts come in the 16-bit dtype of the products; x and dy in any."""
+
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
-from hf_moe.kernels.cuda import routing, rows
-from hf_moe.kernels.cuda.driver import aligned, gpu_of
-from hf_moe.kernels.cuda.gemm import Gemms, saved_width
+from hf_moe.kernels.cuda import routing, rows, tiles
+from hf_moe.kernels.cuda.gemm import Gemms, dot_parts, saved_width
+from hf_moe.kernels.cuda.launch import Launches, Workspace, aligned, submit
 from hf_moe.kernels.cuda.routing import PlanAddresses
-
-
-def empty_saved(index: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    inner = down.shape[2]
-    return up.new_empty((index.numel(), saved_width(inner, up.shape[1] // inner)))
 
 
 def forward(
@@ -23,23 +20,16 @@ def forward(
     up_bias: Tensor | None,
     down_bias: Tensor | None,
     activation: str,
-    dtype: torch.dtype,
     backend: str,
     save: bool,
 ) -> list[Tensor]:
-    """Return the output in `dtype`, followed, if `save`, by the plan and the pre-activation."""
-    (tokens, k), (num_experts, hidden, inner) = index.shape, down.shape
-    size = tokens * k
-    x, up, down, up_bias, down_bias = [t if t is None else aligned(t) for t in (x, up, down, up_bias, down_bias)]
-    flat_plan = routing.sort(index, num_experts)
-    plan = PlanAddresses.of(flat_plan, size, num_experts)
-    gemms = Gemms(gpu_of(x), backend, plan, size, num_experts)
-
-    a, h = x.new_empty((size, inner)), empty_saved(index, up, down) if save else None
-    gemms.up(x, up, up_bias, activation, a, h)
-    y = gemms.linear(a, down, down_bias, x.new_empty((size, hidden)), transposed=False)
-    out = rows.gather(y, plan.rows, weights, k, x.new_empty(x.shape, dtype=dtype))
-    return [out] if h is None else [out, flat_plan, h]
+    """Return the output, followed, if `save`, by the plan and the pre-activation."""
+    plan, gathered = routing.sort(index, up.shape[0]), tiles.gathers(backend, up.shape[1])
+    out, h = torch.empty_like(x), empty_saved(index, up, down) if save else None
+    workspace = _forward_workspace(index.numel(), *down.shape[1:], up.dtype)
+    operands = map(aligned, (x.to(up.dtype) if gathered else x, up, down, up_bias, down_bias))
+    submit(_forward, weights, *operands, plan, h, out, workspace, workspace.allocate(x), activation, backend, gathered)
+    return [out] if h is None else [out, plan, h]
 
 
 def backward(
@@ -49,49 +39,117 @@ def backward(
     up: Tensor,
     down: Tensor,
     down_bias: Tensor | None,
-    flat_plan: Tensor,
+    plan: Tensor,
     h: Tensor,
     activation: str,
     backend: str,
     wanted: list[int],
 ) -> list[Tensor]:
-    """Return the wanted gradients of x, weights, up, down, up_bias and down_bias.
+    """Return the wanted gradients of x, weights, up, down, up_bias and down_bias. Only that of up needs `x`.
 
-    `wanted` has the bytes per number of each: 4 for float32, 2 for the dtype of `dy`, 0 to leave it out.
+    `wanted` has the bytes per number of each: 4 for float32, 2 for the dtype of the experts, 0 to leave it out.
     """
-    (tokens, k), (num_experts, hidden, inner) = weights.shape, down.shape
-    size, wide = tokens * k, up.shape[1]
-    dy, x, up, down, down_bias = [t if t is None else aligned(t) for t in (dy, x, up, down, down_bias)]
-    plan = PlanAddresses.of(flat_plan, size, num_experts)
-    gemms = Gemms(gpu_of(dy), backend, plan, size, num_experts)
-    gradients = empty_gradients(dy, weights, up, down, wanted)
-    dx, d_weights, d_up, d_down, d_up_bias, d_down_bias = gradients
-
-    dh, scaled = dy.new_empty((size, wide)), dy.new_empty((size, inner))
-    dots = gemms.down_gradient(dy, down, h, weights, activation, scaled, dh)
-    # The other three GEMMs need only that one, so each starts wherever the one before it leaves room.
-    if d_down is not None:
-        gemms.weight_gradient(dy, scaled, d_down, flipped=False)
-    if dx is not None:
-        dx_rows = dy.new_empty((size, hidden))
-        gemms.linear(dh, up, None, dx_rows, transposed=True, independent=d_down is not None)
-    if d_up is not None and x is not None:
-        gemms.weight_gradient(x, dh, d_up, flipped=True, independent=d_down is not None or dx is not None)
-
-    if d_up_bias is not None:
-        rows.sum_rows(dh, plan.offsets, d_up_bias)
-    if dx is not None:
-        rows.gather(dx_rows, plan.rows, None, k, dx)
-    if d_down_bias is not None:
-        rows.sum_tokens(dy, plan, weights, d_down_bias)
-    if d_weights is not None:
-        rows.routing_gradient(dots, plan, num_experts, dy, down_bias, d_weights)
+    gradients, gathered = empty_gradients(dy, weights, up, down, wanted), tiles.gathers(backend, up.shape[1])
+    if gathered:
+        dy, x = dy.to(up.dtype), None if x is None else x.to(up.dtype)
+    workspace = _backward_workspace(weights.numel(), *down.shape[1:], up.shape[1], up.dtype, gathered)
+    operands = map(aligned, (dy, x, up, down, down_bias))
+    settings = (workspace, workspace.allocate(dy), activation, backend, gathered)
+    submit(_backward, weights, *operands, plan, h, *settings, *gradients)
     return [gradient for gradient in gradients if gradient is not None]
+
+
+def empty_saved(index: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    inner = down.shape[2]
+    return up.new_empty((index.numel(), saved_width(inner, up.shape[1] // inner)))
 
 
 def empty_gradients(dy: Tensor, weights: Tensor, up: Tensor, down: Tensor, wanted: list[int]) -> list[Tensor | None]:
     shapes = (dy.shape, weights.shape, up.shape, down.shape, up.shape[:2], down.shape[:2])
     return [
-        (weights if itemsize == 4 else dy).new_empty(shape) if itemsize else None
+        (weights if itemsize == 4 else up).new_empty(shape) if itemsize else None
         for shape, itemsize in zip(shapes, wanted, strict=True)
     ]
+
+
+@lru_cache(maxsize=1024)
+def _forward_workspace(size: int, hidden: int, inner: int, dtype: torch.dtype) -> Workspace:
+    return Workspace(((size, inner), dtype), ((size, hidden), dtype))
+
+
+def _forward(
+    weights: Tensor,
+    x: Tensor,
+    up: Tensor,
+    down: Tensor,
+    up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    flat_plan: Tensor,
+    h: Tensor | None,
+    out: Tensor,
+    workspace: Workspace,
+    memory: Tensor,
+    activation: str,
+    backend: str,
+    gathered: bool,
+) -> Launches:
+    (a, y), k = workspace.cut(memory), weights.shape[1]
+    plan = PlanAddresses.of(flat_plan, len(a), len(up))
+    gemms = Gemms(backend, plan, len(a), len(up), gathered)
+    if not gathered:
+        yield from rows.scatter(x, plan.rows, k, y)  # where the results will lie, once it has served
+    yield from gemms.up(x if gathered else y, up, up_bias, activation, a, h)
+    yield from gemms.linear(a, down, down_bias, y, transposed=False)
+    yield from rows.gather(y, plan.rows, weights, k, out)
+
+
+@lru_cache(maxsize=1024)
+def _backward_workspace(size: int, hidden: int, inner: int, wide: int, dtype: torch.dtype, gathered: bool) -> Workspace:
+    widths = (wide, inner, hidden) if gathered else (wide, inner, hidden, hidden, hidden)
+    return Workspace(((dot_parts(inner), size), torch.float32), *[((size, width), dtype) for width in widths])
+
+
+def _backward(
+    weights: Tensor,
+    dy: Tensor,
+    x: Tensor | None,
+    up: Tensor,
+    down: Tensor,
+    down_bias: Tensor | None,
+    flat_plan: Tensor,
+    h: Tensor,
+    workspace: Workspace,
+    memory: Tensor,
+    activation: str,
+    backend: str,
+    gathered: bool,
+    *gradients: Tensor | None,
+) -> Launches:
+    dx, d_weights, d_up, d_down, d_up_bias, d_down_bias = gradients
+    (dots, dh, scaled, dx_rows, *copies), k = workspace.cut(memory), weights.shape[1]
+    plan = PlanAddresses.of(flat_plan, len(dh), len(up))
+    gemms = Gemms(backend, plan, len(dh), len(up), gathered)
+    x_rows, dy_rows = copies or (x, dy)
+    for tokens, copy in zip((x, dy), copies, strict=False):
+        if tokens is not None:
+            yield from rows.scatter(tokens, plan.rows, k, copy)
+
+    yield from gemms.down_gradient(dy_rows, down, h, weights, activation, scaled, dh, dots)
+    # The other three GEMMs need only that one, so each starts wherever the one before it leaves room.
+    if d_down is not None:
+        yield from gemms.weight_gradient(dy_rows, scaled, d_down, flipped=False)
+    if dx is not None:
+        yield from gemms.linear(dh, up, None, dx_rows, transposed=True, independent=d_down is not None)
+    if d_up is not None and x_rows is not None:
+        yield from gemms.weight_gradient(
+            x_rows, dh, d_up, flipped=True, independent=d_down is not None or dx is not None
+        )
+
+    if d_up_bias is not None:
+        yield from rows.sum_rows(dh, plan.offsets, d_up_bias)
+    if dx is not None:
+        yield from rows.gather(dx_rows, plan.rows, None, k, dx)
+    if d_down_bias is not None:
+        yield from rows.sum_tokens(dy, plan, weights, d_down_bias)
+    if d_weights is not None:
+        yield from rows.routing_gradient(dots, plan, len(up), dy, down_bias, d_weights)

@@ -6,14 +6,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hf_moe.kernels.cuda.driver import Kernel, ceil_div, gpu_of, instance
+from hf_moe.kernels.cuda.driver import SMALL_SHARED_BYTES
+from hf_moe.kernels.cuda.launch import Kernel, Launches, ceil_div, gpu_of, instance, submit
 
 MAX_EXPERTS = 4096  # three counters for each must fit in shared memory
-_SHARED_WORDS = Kernel.SMALL_SHARED_BYTES // 4
+_SHARED_WORDS = SMALL_SHARED_BYTES // 4
+_SORTING_BLOCKS = 64
 _RECOUNT_UP_TO = 32768  # assignments that every block can count for itself, sooner than a launch could for all
 
-_top_k = Kernel("top_k", "router.cuh", "TopK", "5P4i")
-_top_k_gradient = Kernel("top_k_gradient", "router.cuh", "TopKGradient", "5P4i")
+_TOP_K = Kernel("top_k", "router.cuh", "TopK", "5P4i")
+_TOP_K_GRADIENT = Kernel("top_k_gradient", "router.cuh", "TopKGradient", "5P4i")
 
 
 @cache
@@ -42,51 +44,82 @@ def empty_plan(index: Tensor, num_experts: int) -> Tensor:
 
 def sort(index: Tensor, num_experts: int) -> Tensor:
     """Return the flat plan that `PlanAddresses` describes."""
-    return _rank("Sort", index, num_experts, empty_plan(index, num_experts))
+    plan = empty_plan(index, num_experts)
+    submit(_rank, index, _histograms(index, num_experts), plan, "Sort", num_experts)
+    return plan
 
 
 def drop(index: Tensor, num_experts: int, capacity: int, device_capacity: Tensor | None, by_choice: bool) -> Tensor:
-    return _rank("Drop", index, num_experts, torch.empty_like(index), capacity, device_capacity, by_choice)
-
-
-def _rank(
-    kernel: str,
-    index: Tensor,
-    num_experts: int,
-    out: Tensor,
-    capacity: int = 0,
-    device_capacity: Tensor | None = None,
-    by_choice: bool = False,
-) -> Tensor:
-    on, size, buckets = gpu_of(index), index.numel(), num_experts + 1
-    warps = min(32, _SHARED_WORDS // buckets - 2)
-    threads = 32 * warps
-    span = threads * ceil_div(size or 1, 64 * threads)
-    blocks = ceil_div(size or 1, span)
-    histograms = index.new_empty((blocks, buckets), dtype=torch.int32) if size > _RECOUNT_UP_TO else None
-    fields = (index, histograms, out, device_capacity, capacity, *index.shape, num_experts, span, by_choice)
-    # Called even with no blocks, which loads it, so that the first large batch has nothing to compile.
-    _sorting("Count", index.dtype)(on, 0 if histograms is None else blocks, threads, *fields, shared=4 * buckets)
-    _sorting(kernel, index.dtype)(on, blocks, threads, *fields, shared=4 * (2 + warps) * buckets)
+    out = torch.empty_like(index)
+    submit(
+        _rank, index, _histograms(index, num_experts), out, "Drop", num_experts, capacity, device_capacity, by_choice
+    )
     return out
 
 
+def _histograms(index: Tensor, num_experts: int) -> Tensor | None:
+    if index.numel() <= _RECOUNT_UP_TO:
+        return None
+    return index.new_empty((_SORTING_BLOCKS, num_experts + 1), dtype=torch.int32)
+
+
+def _rank(
+    index: Tensor,
+    histograms: Tensor | None,
+    out: Tensor,
+    kernel: str,
+    num_experts: int,
+    capacity: int = 0,
+    device_capacity: Tensor | None = None,
+    by_choice: bool = False,
+) -> Launches:
+    on, size, buckets = gpu_of(index), index.numel() or 1, num_experts + 1
+    warps = min(32, _SHARED_WORDS // buckets - 2)
+    threads = 32 * warps
+    span = threads * ceil_div(size, _SORTING_BLOCKS * threads)
+    blocks = ceil_div(size, span)
+    fields = (index, histograms, out, device_capacity, capacity, *index.shape, num_experts, span, by_choice)
+    yield from _sorting("Count", index.dtype)(
+        on, 0 if histograms is None else blocks, threads, *fields, shared=4 * buckets
+    )
+    yield from _sorting(kernel, index.dtype)(on, blocks, threads, *fields, shared=4 * (2 + warps) * buckets)
+
+
 def top_k(logits: Tensor, k: int, normalize: bool, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    on, (tokens, num_experts) = gpu_of(logits), logits.shape
+    tokens, num_experts = logits.shape
     width = 2 * num_experts + 3
     warps = min(16, _SHARED_WORDS // width)
-    blocks = 1 if tokens <= 4 * warps else min(ceil_div(tokens, warps), 2 * on.multiprocessors)
+    blocks = 1 if tokens <= 4 * warps else min(ceil_div(tokens, warps), 256)
     index, weights = logits.new_empty((tokens, k), dtype=torch.int64), logits.new_empty((tokens, k))
     totals = logits.new_empty(width if blocks == 1 else (blocks, width))
-    fields = (logits, mask, index, weights, totals, tokens, num_experts, k, normalize)
-    _top_k(on, blocks, 32 * warps, *fields, shared=4 * warps * width)
+    submit(_top_k, logits, mask, index, weights, totals, normalize, blocks, warps)
     return index, weights, totals if blocks == 1 else totals.sum(0)
+
+
+def _top_k(
+    logits: Tensor,
+    mask: Tensor | None,
+    index: Tensor,
+    weights: Tensor,
+    totals: Tensor,
+    normalize: bool,
+    blocks: int,
+    warps: int,
+) -> Launches:
+    fields = (logits, mask, index, weights, totals, *logits.shape, index.shape[1], normalize)
+    return _TOP_K(gpu_of(logits), blocks, 32 * warps, *fields, shared=4 * warps * totals.shape[-1])
 
 
 def top_k_gradient(
     logits: Tensor, index: Tensor, d_weights: Tensor | None, d_totals: Tensor | None, normalize: bool
 ) -> Tensor:
     d_logits = torch.empty_like(logits)
-    fields = (logits, index, d_weights, d_totals, d_logits, *logits.shape, index.shape[1], normalize)
-    _top_k_gradient(gpu_of(logits), ceil_div(len(logits), 8), 256, *fields)
+    submit(_top_k_gradient, logits, index, d_weights, d_totals, d_logits, normalize)
     return d_logits
+
+
+def _top_k_gradient(
+    logits: Tensor, index: Tensor, d_weights: Tensor | None, d_totals: Tensor | None, d_logits: Tensor, normalize: bool
+) -> Launches:
+    fields = (logits, index, d_weights, d_totals, d_logits, *logits.shape, index.shape[1], normalize)
+    return _TOP_K_GRADIENT(gpu_of(logits), ceil_div(len(logits), 8), 256, *fields)

@@ -1,14 +1,14 @@
-"""Launches csrc/rows.cuh."""
+"""Launchers for csrc/rows.cuh. Each fills `out`."""
 
 from functools import cache
 
 from torch import Tensor
 
-from hf_moe.kernels.cuda.driver import Kernel, aligned, ceil_div, gpu_of, instance
+from hf_moe.kernels.cuda.launch import Kernel, Launches, ceil_div, gpu_of, instance
 from hf_moe.kernels.cuda.routing import PlanAddresses
 
 _KERNELS = {
-    "scatter": ("Scatter", "4P3i"),
+    "scatter": ("Scatter", "3P3i"),
     "gather": ("Gather", "4P3i"),
     "sum_rows": ("SumRows", "6P2i"),
     "routing_gradient": ("RoutingGradient", "7P4i"),
@@ -21,50 +21,40 @@ def _kernel(name: str, *arguments: object) -> Kernel:
     return Kernel(name, "rows.cuh", instance(template, *arguments), layout)
 
 
-def _vector(width: int) -> int:
-    return 1 if width % 8 else 8
+def _vector(tensor: Tensor) -> int:
+    return 1 if tensor.shape[1] % 8 else 8
 
 
-def scatter(x: Tensor, order: Tensor, rows: Tensor) -> Tensor:
-    size, width = len(order), x.shape[1]
-    x, out, vector = aligned(x), x.new_empty((size, width)), _vector(width)
-    fields = (x, order, rows, out, size, rows.shape[1], width)
-    _kernel("scatter", x.dtype, vector)(gpu_of(x), ceil_div(size * width, 256 * vector), 256, *fields)
-    return out
+def scatter(x: Tensor, rows: Tensor | int, k: int, out: Tensor) -> Launches:
+    kernel, blocks = _kernel("scatter", x.dtype, out.dtype, _vector(x)), ceil_div(x.numel(), 256 * _vector(x))
+    return kernel(gpu_of(x), blocks, 256, x, rows, out, len(x), k, x.shape[1])
 
 
-def gather(y: Tensor, rows: Tensor | int, weights: Tensor | None, k: int, out: Tensor) -> Tensor:
-    tokens, width = out.shape
-    vector = _vector(width)
-    fields = (aligned(y), rows, weights, out, tokens, k, width)
-    _kernel("gather", y.dtype, out.dtype, vector)(gpu_of(y), ceil_div(tokens * width, 256 * vector), 256, *fields)
-    return out
+def gather(y: Tensor, rows: Tensor | int, weights: Tensor | None, k: int, out: Tensor) -> Launches:
+    kernel, blocks = _kernel("gather", y.dtype, out.dtype, _vector(y)), ceil_div(out.numel(), 256 * _vector(y))
+    return kernel(gpu_of(y), blocks, 256, y, rows, weights, out, len(out), k, y.shape[1])
 
 
-def sum_rows(y: Tensor, offsets: Tensor | int, out: Tensor) -> Tensor:
-    """Fill `out` (E, width) with the sum of each expert's rows of `y`."""
-    return _sum(y, len(y), offsets, None, None, None, out)
+def sum_rows(y: Tensor, offsets: Tensor | int, out: Tensor) -> Launches:
+    """The sum of each expert's rows of `y`."""
+    return _sum(y, len(y), (offsets, None, None), None, out)
 
 
-def sum_tokens(y: Tensor, plan: PlanAddresses, weights: Tensor, out: Tensor) -> Tensor:
-    """Fill `out` (E, width) with the weighted sum of each expert's tokens of `y`."""
-    return _sum(y, weights.numel(), plan.offsets, plan.order, plan.tokens, weights, out)
+def sum_tokens(y: Tensor, plan: PlanAddresses, weights: Tensor, out: Tensor) -> Launches:
+    """The weighted sum of each expert's tokens of `y`."""
+    return _sum(y, weights.numel(), (plan.offsets, plan.order, plan.tokens), weights, out)
 
 
-def _sum(
-    y: Tensor, size: int, offsets: Tensor | int, order: int | None, tokens: int | None, weights: Tensor | None, out: Tensor
-) -> Tensor:
+def _sum(y: Tensor, size: int, plan: tuple[object, ...], weights: Tensor | None, out: Tensor) -> Launches:
     num_experts, width = out.shape
-    kernel = _kernel("sum_rows", y.dtype, out.dtype, _vector(width), weights is not None)
-    blocks = num_experts * ceil_div(width, 8 * _vector(width))
-    kernel(gpu_of(y), blocks, 512, aligned(y), offsets, order, tokens, weights, out, size, width)
-    return out
+    kernel = _kernel("sum_rows", y.dtype, out.dtype, _vector(y), weights is not None)
+    return kernel(gpu_of(y), num_experts * ceil_div(width, 8 * _vector(y)), 512, y, *plan, weights, out, size, width)
 
 
 def routing_gradient(
     dots: Tensor, plan: PlanAddresses, num_experts: int, dy: Tensor, bias: Tensor | None, out: Tensor
-) -> Tensor:
+) -> Launches:
     parts, size = dots.shape
+    kernel = _kernel("routing_gradient", dy.dtype, (dy if bias is None else bias).dtype)
     fields = (dots, plan.offsets, plan.order, plan.tokens, dy, bias, out, size, parts, num_experts, dy.shape[1])
-    _kernel("routing_gradient", dy.dtype)(gpu_of(dy), ceil_div(size, 32), 256, *fields)
-    return out
+    return kernel(gpu_of(dy), ceil_div(size, 32), 256, *fields)

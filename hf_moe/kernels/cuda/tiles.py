@@ -1,8 +1,8 @@
-"""Which tile each GEMM gets. The rules look at the widths alone, so a new token count never compiles anything."""
+"""How each GEMM is cut up and fed. The rules look at the widths alone, so a new token count never compiles anything."""
 
 from typing import NamedTuple
 
-from hf_moe.kernels.cuda.driver import ceil_div
+from hf_moe.kernels.cuda.launch import ceil_div
 
 BOX = 64
 
@@ -14,21 +14,34 @@ class Tile(NamedTuple):
     pieces: int
 
 
-HOPPER = (Tile(1, 4), Tile(1, 3), Tile(1, 2), Tile(2, 3), Tile(2, 2))
+SPLIT_256, ALTERNATE_192, ALTERNATE_128 = HOPPER = (Tile(1, 4), Tile(2, 3), Tile(2, 2))
+
+# Time for each box of results, as measured on an H200, without and with gathering. Alternating hides the finishing of
+# a tile behind the products of the next. Gathering costs the same for a tile of any width, so it favours wide ones.
+_COSTS = {
+    False: {SPLIT_256: 1.08, ALTERNATE_192: 1.0, ALTERNATE_128: 1.01},
+    True: {SPLIT_256: 1.2, ALTERNATE_192: 1.22, ALTERNATE_128: 1.4},
+}
 
 
-def fitting(operation: str, parts: int) -> list[Tile]:
-    """The Hopper tiles that an operation can use."""
-    return [tile for tile in HOPPER if operation != "up" or tile.pieces % parts == 0]
+def gathers(backend: str, wide: int) -> bool:
+    """Whether GEMMs should gather their rows, for experts whose up-projection is this wide, or have them copied first.
+
+    On Hopper a gathering GEMM takes 10 to 30% longer than one fed by TMA, so the copy pays unless the GEMM is brief.
+    """
+    return backend == "sm80" or wide < 1024
 
 
-def choose(backend: str, operation: str, n: int, depth: int, parts: int) -> Tile:
-    """The tile for an operation with `parts` * `n` columns of sums, each over `depth` terms."""
+def fitting(operation: str, parts: int) -> tuple[Tile, ...]:
+    """The Hopper tiles that can hold an operation."""
+    if operation == "down_gradient":  # which needs the other registers for the pre-activation
+        return (ALTERNATE_128,)
+    return tuple(tile for tile in HOPPER if tile.pieces % parts == 0)
+
+
+def choose(backend: str, operation: str, gathered: bool, n: int, parts: int) -> Tile:
+    """The tile for an operation with `parts` * `n` columns of sums."""
     if backend == "sm80":
-        return Tile(2, 2)
-    if operation == "down_gradient":
-        return Tile(2, 2)
-    widths = (4, 2) if operation == "up" and parts == 2 else (4, 3, 2)
-    boxes = ceil_div(n, BOX) * (parts if operation == "up" else 1)
-    # A tile costs its boxes of B, wanted or not, and about half a box more for A and for starting and ending.
-    return Tile(1, min(widths, key=lambda pieces: ceil_div(boxes, pieces) * (pieces + 0.5)))
+        return ALTERNATE_128
+    boxes, costs = ceil_div(n, BOX) * parts, _COSTS[gathered]
+    return min(fitting(operation, parts), key=lambda tile: ceil_div(boxes, tile.pieces) * tile.pieces * costs[tile])
