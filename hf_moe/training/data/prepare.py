@@ -47,11 +47,8 @@ def prepare(
 ) -> tuple[datasets.Dataset | datasets.IterableDataset, datasets.Dataset]:
     """Tokenize and pack. Without `held_out`, rows are taken out of `train`: the same ones, whatever the `seed`."""
 
-    def rows(source: Source) -> Iterator[Row]:
-        return pack(tokenize(source, tokenizer), max_length, settings.packing)
-
-    def first_rows(source: Source, count: int) -> list[Row]:
-        return list(itertools.islice(rows(source), count))
+    def rows(source: Source, start: int = 0, stop: int | None = None) -> Iterator[Row]:
+        return itertools.islice(pack(tokenize(source, tokenizer), max_length, settings.packing), start, stop)
 
     def require(found: int, needed: int, source: Source) -> None:
         if found < needed:
@@ -65,14 +62,15 @@ def prepare(
         return min(math.ceil(HELD_OUT_SHARE * total), settings.max_eval_samples)
 
     if held_out is not None:
-        evaluation = first_rows(held_out, settings.max_eval_samples)
+        evaluation = list(rows(held_out, stop=settings.max_eval_samples))
         require(len(evaluation), 1, held_out)
     if settings.dataset_streaming:
-        stream = datasets.IterableDataset.from_generator(partial(rows, train), _FEATURES)
         if held_out is None:
-            head = first_rows(train, math.ceil(settings.max_eval_samples / HELD_OUT_SHARE))
+            head = list(rows(train, stop=math.ceil(settings.max_eval_samples / HELD_OUT_SHARE)))
             evaluation = head[: share_of(len(head))]
-            stream = stream.skip(len(evaluation))
+        # After IterableDataset.skip, some releases of `datasets` cannot reshuffle for a second epoch.
+        start = len(evaluation) if held_out is None else 0
+        stream = datasets.IterableDataset.from_generator(partial(rows, train, start), _FEATURES)
         return stream.shuffle(seed=seed), datasets.Dataset.from_list(evaluation, _FEATURES)
 
     stored = _store(partial(rows, train), key=(train.version, tokenizer, max_length, settings.packing))
