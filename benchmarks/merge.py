@@ -12,8 +12,7 @@ from domains import read_domains
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
-from hf_moe import MoEConfig
-from hf_moe.models.merge import merge_to_moe
+from hf_moe import MoEConfig, merge_to_moe
 
 BATCH, LENGTH = 4, 128
 

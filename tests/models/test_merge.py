@@ -5,8 +5,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from hf_moe import MoEConfig
-from hf_moe.models.merge import merge_to_moe
+from hf_moe import MoEConfig, merge_to_moe
 from tests.helpers import PAD, perturb, random_ids, relative_error, tiny_model, tiny_moe
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
