@@ -46,9 +46,7 @@ def prepare(
     seed: int = 0,
 ) -> tuple[datasets.Dataset | datasets.IterableDataset, datasets.Dataset]:
     """Tokenize and pack. Without `held_out`, rows are taken out of `train`: the same ones, whatever the `seed`."""
-
-    def rows(source: Source, start: int = 0, stop: int | None = None) -> Iterator[Row]:
-        return itertools.islice(pack(tokenize(source, tokenizer), max_length, settings.packing), start, stop)
+    rows = partial(_rows, tokenizer, max_length, settings.packing)  # not a closure: loader workers may be spawned
 
     def require(found: int, needed: int, source: Source) -> None:
         if found < needed:
@@ -79,6 +77,17 @@ def prepare(
         return stored, datasets.Dataset.from_list(evaluation, _FEATURES)
     count, order = share_of(len(stored)), np.random.default_rng(0).permutation(len(stored))
     return stored.select(order[count:], keep_in_memory=True), stored.select(order[:count], keep_in_memory=True)
+
+
+def _rows(
+    tokenizer: PreTrainedTokenizerBase,
+    max_length: int,
+    packing: bool | None,
+    source: Source,
+    start: int = 0,
+    stop: int | None = None,
+) -> Iterator[Row]:
+    return itertools.islice(pack(tokenize(source, tokenizer), max_length, packing), start, stop)
 
 
 def _store(rows: Callable[[], Iterator[Row]], key: tuple) -> datasets.Dataset:
