@@ -1,5 +1,6 @@
 """Sharded training on the kernels. Two gloo ranks can share one card; NCCL needs a card for each rank."""
 
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from unittest import mock
@@ -7,7 +8,7 @@ from unittest import mock
 import pytest
 
 from hf_moe import Schedule
-from hf_moe.kernels.cuda.driver import Kernel
+from hf_moe.kernels.cuda import launch
 from tests.ranks import run_ranks
 from tests.sharded import ADAMW, NO_ROUTER_LOSS, OVERLAPPED, SGD, Run, assert_close
 
@@ -23,19 +24,34 @@ PRECISIONS = {
 SCHEDULES = {"plain": None, "smart": Schedule(group_size=1), "shadowing": OVERLAPPED}
 
 
+def train(run, folder):
+    """The run's results, with the names of our kernels that it launched."""
+    launched, call = set(), launch.Kernel.__call__
+
+    def spy(kernel, *args, **kwargs):
+        launched.add(kernel.defines["NAME"])
+        return call(kernel, *args, **kwargs)
+
+    with mock.patch.object(launch.Kernel, "__call__", spy), mock.patch.object(launch, "_remembered", {}):
+        return run.train(folder) | {"kernels": launched}
+
+
 def train_each(runs, folder):
-    """Each run's results, with the names of our kernels that it launched."""
-    results, launch = {}, Kernel.__call__
+    results = {}
     for number, (name, run) in enumerate(runs.items()):
-        launched = set()
-
-        def spy(kernel, *args, launched=launched, **kwargs):
-            launched.add(kernel.defines["NAME"])
-            launch(kernel, *args, **kwargs)
-
-        with mock.patch.object(Kernel, "__call__", spy):
-            results[name] = run.train(folder / str(number)) | {"kernels": launched}
+        try:
+            results[name] = train(run, folder / str(number))
+        except Exception:  # the runs share their processes, and one should not fail the others' tests
+            results[name] = {"error": traceback.format_exc()}
     return results
+
+
+def check(ranks, expected, shards, limit):
+    for result in (*ranks, expected):
+        assert "error" not in result, result["error"]
+    assert_close(ranks, expected, shards, *limit)
+    products = {name for name in expected["kernels"] if "_sm" in name or "_general_" in name}
+    assert products and all(products <= rank["kernels"] for rank in ranks)
 
 
 def on_cuda(ranks, backend, runs, folder):
@@ -63,17 +79,14 @@ def one_card(tmp_path_factory):
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_two_gloo_ranks_on_one_card_train_as_one_process_does(precision, schedule, one_card):
     alone, gloo = one_card
-    ranks, expected = [rank[precision, schedule] for rank in gloo.result()], alone[precision, None]
-    assert_close(ranks, expected, 2, *PRECISIONS[precision][1])
-    products = {name for name in expected["kernels"] if "_sm" in name or "_general_" in name}
-    assert products and all(products <= rank["kernels"] for rank in ranks)
+    check([rank[precision, schedule] for rank in gloo.result()], alone[precision, None], 2, PRECISIONS[precision][1])
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_nccl_starts_at_world_size_one(precision, one_card):
     alone, _ = one_card
-    assert_close([alone[precision, 1]], alone[precision, None], 1, *PRECISIONS[precision][1])
+    check([alone[precision, 1]], alone[precision, None], 1, PRECISIONS[precision][1])
 
 
 @pytest.mark.multi_gpu
@@ -83,4 +96,4 @@ def test_two_nccl_ranks_train_as_one_process_does(tmp_path):
         sharded = {name: run.on(2, schedule) for name, schedule in SCHEDULES.items()}
         ranks = on_cuda(2, "nccl", sharded | {"replicas": run.on(1)}, tmp_path / precision / "two")
         for name in ranks[0]:
-            assert_close([rank[name] for rank in ranks], alone["plain"], 2 if name in sharded else 1, *limit)
+            check([rank[name] for rank in ranks], alone["plain"], 2 if name in sharded else 1, limit)
