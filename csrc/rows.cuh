@@ -64,6 +64,26 @@ template <class T, class Out, int N> struct Gather {
   }
 };
 
+// out[e] = the sum of the `splits` results (E, splits, size) of a weight gradient that was cut into runs of rows.
+template <class Out> struct SumSplits {
+  struct Params {
+    const float* results;
+    Out* out;
+    int experts, splits, size;
+  };
+  static constexpr int THREADS = 256, BLOCKS_PER_SM = 4;
+
+  static void run(const Params& p) {
+    take_turn();
+    const int first = (blockIdx.x * THREADS + threadIdx.x) * 8, expert = first / p.size;
+    if (expert >= p.experts) return;
+    Floats<8> sum{};
+    for (int split = expert * p.splits; split < (expert + 1) * p.splits; ++split)
+      sum.add(Floats<8>::load(p.results + i64(split) * p.size + first % p.size), 1.f);
+    sum.store(p.out + first);
+  }
+};
+
 // A bias's gradient: out[e] = the sum over expert e's rows r of y[r], or, if ROUTED, of the token y[tokens[r]] times
 // weights[order[r]]. One block to an expert and ACROSS * N columns.
 template <class T, class Out, int N, bool ROUTED> struct SumRows {

@@ -30,6 +30,7 @@ struct GemmParams {
   uint4* saved;
   float* dots;
   int experts, rows, n;
+  int splits;       // weight gradients: into how many runs an expert's rows are cut, each with a result of its own
   int independent;  // touches nothing that the kernel just before it writes, so need not wait for it
 };
 

@@ -67,9 +67,11 @@ template <int COLUMNS> struct WeightSchedule {
     const int across = ceil_div(p.n, COLUMNS), each = pairs_covering(m, across);
     const int seats = gridDim.x / 2, seat = blockIdx.x / 2;
     const u32 pair = round * seats + (round % 2 ? seats - 1 - seat : seat), rank = pair / each;
-    if (rank >= p.experts) return {-1};
+    if (rank >= p.experts * p.splits) return {-1};
     ++round;
-    const int expert = p.busiest ? p.busiest[rank] : rank;
-    return place<COLUMNS>(expert, pair - rank * each, m, across, Span::of(p.offsets, expert, p.rows));
+    const int expert = p.busiest ? p.busiest[rank / p.splits] : rank / p.splits, split = rank % p.splits;
+    const Span rows = Span::of(p.offsets, expert, p.rows);
+    const int run = ceil_div(rows.end - rows.begin, p.splits * BOX) * BOX, begin = min(rows.begin + split * run, rows.end);
+    return place<COLUMNS>(expert * p.splits + split, pair - rank * each, m, across, {begin, min(begin + run, rows.end)});
   }
 };

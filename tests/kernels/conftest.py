@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from hf_moe import use_kernels
-from hf_moe.kernels.cuda import tiles
+from hf_moe.kernels.cuda import ffn, tiles
 
-ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("sm90", "sm90-copied", "sm80")]
+ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("sm90", "sm90-large", "sm80")]
 
 
 @pytest.fixture(params=ON_GPU)
@@ -20,13 +20,16 @@ def anywhere(request):
 
 
 def _on(name):
-    backend, _, copied = name.partition("-")
+    backend, _, large = name.partition("-")
     if backend == "sm90" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
     # Leave NaN in the memory that the allocator hands out next, so that a result that was never written shows.
     junk = [torch.full((size,), torch.nan, device="cuda") for size in [2**17] * 16 + [2**25]]
     del junk
     with use_kernels(backend), pytest.MonkeyPatch.context() as patch:
-        if copied:  # feed the GEMMs as those of wide experts are
+        if large:  # as large experts are run
+            patch.setattr(tiles, "splits", lambda *_: 1)
             patch.setattr(tiles, "gathers", lambda *_: False)
+        ffn._backward_workspace.cache_clear()
         yield "cuda"
+    ffn._backward_workspace.cache_clear()

@@ -22,7 +22,7 @@ SMALL = {"NAME": "hf_moe_small", "HEADER": "<rows.cuh>", "KERNEL": "Scatter<floa
 def kernels_of(backend):
     """What layers of the usual kinds load: both dtypes, every tile, both ways of feeding them."""
     with dry_run(backend) as gpu:
-        make("cpu", torch.bfloat16, 40, hidden=256, inner=256).run()
+        make("cpu", torch.bfloat16, 40, hidden=256, inner=256, experts=12).run()
         if backend == "sm90":
             make("cpu", torch.bfloat16, 40, hidden=128, inner=512).run()
         with torch.autocast("cpu", torch.float16):

@@ -52,7 +52,7 @@ def backward(
     gradients, gathered = empty_gradients(dy, weights, up, down, wanted), tiles.gathers(backend, up.shape[1])
     if gathered:
         dy, x = dy.to(up.dtype), None if x is None else x.to(up.dtype)
-    workspace = _backward_workspace(weights.numel(), *down.shape[1:], up.shape[1], up.dtype, gathered)
+    workspace = _backward_workspace(weights.numel(), *down.shape, up.shape[1], up.dtype, gathered)
     operands = map(aligned, (dy, x, up, down, down_bias))
     settings = (workspace, workspace.allocate(dy), activation, backend, gathered)
     submit(_backward, weights, *operands, plan, h, *settings, *gradients)
@@ -104,9 +104,14 @@ def _forward(
 
 
 @lru_cache(maxsize=1024)
-def _backward_workspace(size: int, hidden: int, inner: int, wide: int, dtype: torch.dtype, gathered: bool) -> Workspace:
+def _backward_workspace(size: int, num_experts: int, hidden: int, inner: int, wide: int, dtype: torch.dtype, gathered: bool) -> Workspace:
+    def splits_of(m: int, n: int) -> tuple[tuple[int, ...], torch.dtype]:
+        splits = tiles.splits(num_experts, m, n)
+        return (num_experts * splits if splits > 1 else 0, m, n), torch.float32
+
     widths = (wide, inner, hidden) if gathered else (wide, inner, hidden, hidden, hidden)
-    return Workspace(((dot_parts(inner), size), torch.float32), *[((size, width), dtype) for width in widths])
+    dots = (dot_parts(inner), size), torch.float32
+    return Workspace(splits_of(wide, hidden), splits_of(hidden, inner), dots, *[((size, n), dtype) for n in widths])
 
 
 def _backward(
@@ -126,7 +131,7 @@ def _backward(
     *gradients: Tensor | None,
 ) -> Launches:
     dx, d_weights, d_up, d_down, d_up_bias, d_down_bias = gradients
-    (dots, dh, scaled, dx_rows, *copies), k = workspace.cut(memory), weights.shape[1]
+    (up_splits, down_splits, dots, dh, scaled, dx_rows, *copies), k = workspace.cut(memory), weights.shape[1]
     plan = PlanAddresses.of(flat_plan, len(dh), len(up))
     gemms = Gemms(backend, plan, len(dh), len(up), gathered)
     x_rows, dy_rows = copies or (x, dy)
@@ -137,14 +142,17 @@ def _backward(
     yield from gemms.down_gradient(dy_rows, down, h, weights, activation, scaled, dh, dots)
     # The other three GEMMs need only that one, so each starts wherever the one before it leaves room.
     if d_down is not None:
-        yield from gemms.weight_gradient(dy_rows, scaled, d_down, flipped=False)
+        yield from gemms.weight_gradient(dy_rows, scaled, down_splits if len(down_splits) else d_down, flipped=False)
     if dx is not None:
         yield from gemms.linear(dh, up, None, dx_rows, transposed=True, independent=d_down is not None)
     if d_up is not None and x_rows is not None:
         yield from gemms.weight_gradient(
-            x_rows, dh, d_up, flipped=True, independent=d_down is not None or dx is not None
+            x_rows, dh, up_splits if len(up_splits) else d_up, flipped=True, independent=d_down is not None or dx is not None
         )
 
+    for splits, gradient in ((up_splits, d_up), (down_splits, d_down)):
+        if gradient is not None and len(splits):
+            yield from rows.sum_splits(splits, gradient)
     if d_up_bias is not None:
         yield from rows.sum_rows(dh, plan.offsets, d_up_bias)
     if dx is not None:

@@ -14,7 +14,7 @@ from hf_moe.kernels.cuda.tiles import BOX
 
 _WINDOW = 2**30
 _MATRIX = struct.Struct("128sPii48x")
-_LAYOUT = f"{_MATRIX.size}s" * 5 + "8P4i48x"
+_LAYOUT = f"{_MATRIX.size}s" * 5 + "8P5i44x"
 _TEMPLATES = {"linear": "Linear", "up": "Up", "down_gradient": "DownGradient", "weight_gradient": "WeightGradient"}
 # Threads, bytes of shared memory, blocks to a multiprocessor, and blocks to a cluster.
 _BLOCKS = {"sm90": (384, 28 * 8192 + 128, 1, 2), "sm80": (128, 12 * 8192, 2, 1)}
@@ -73,10 +73,13 @@ class Gemms:
         )
 
     def weight_gradient(self, x: Tensor, y: Tensor, out: Tensor, flipped: bool, independent: bool = False) -> Launches:
-        """`y` is always sorted. `out` is (E, x's width, y's width), or the reverse if `flipped`."""
+        """`y` is always sorted. `out` is (E, x's width, y's width), or the reverse if `flipped`.
+
+        If `out` has several results for each expert, each gets the sum over one run of its rows.
+        """
         if not self._gathered and x.shape[1] % (2 * BOX) and not y.shape[1] % (2 * BOX):
             x, y, flipped = y, x, not flipped  # tiles have one height, but several widths
-        return self._launch("weight_gradient", (out.dtype, flipped), y.shape[1], x, y, out, independent=independent)
+        return self._launch("weight_gradient", (out.dtype, flipped), y.shape[1], x, y, out, splits=len(out) // self._num_experts, independent=independent)
 
     def _launch(
         self,
@@ -86,6 +89,7 @@ class Gemms:
         a: Tensor,
         *others: Tensor,
         parts: int = 1,
+        splits: int = 1,
         bias: Tensor | None = None,
         weights: Tensor | None = None,
         saved: Tensor | None = None,
@@ -94,20 +98,20 @@ class Gemms:
     ) -> Launches:
         on, backend, plan, size, experts = gpu_of(a), self._backend, self._plan, self._size, self._num_experts
         if operation == "weight_gradient":
-            down = experts * ceil_div(a.shape[1], 2 * BOX)
+            down = experts * splits * ceil_div(a.shape[1], 2 * BOX)
         else:
             down = size // (2 * BOX) + min(experts, size)  # at most
         gathered = self._gathered and operation != "linear"
         tile = tiles.choose(backend, operation, gathered, n, parts)
         threads, shared, resident, _ = _BLOCKS[backend]
-        pairs = min(resident * on.multiprocessors, down * ceil_div(n, tile.pieces // parts * BOX) + experts) // 2
+        pairs = min(resident * on.multiprocessors, down * ceil_div(n, tile.pieces // parts * BOX) + experts * splits) // 2
 
         mapped_on = on if backend == "sm90" else None
         matrices = [
             _matrix(mapped_on, t.data_ptr(), t.shape[:-1].numel(), t.shape[-1], _stride(t)) for t in (a, *others)
         ]
         pointers = (plan.offsets, plan.busiest, plan.order, plan.tokens, bias, weights, saved, dots)
-        fields = (*matrices, *[b""] * (5 - len(matrices)), *pointers, experts, size, n, independent)
+        fields = (*matrices, *[b""] * (5 - len(matrices)), *pointers, experts, size, n, splits, independent)
         return _kernel(backend, operation, a.dtype, tile, gathered, options)(
             on, 2 * pairs, threads, *fields, shared=shared
         )

@@ -10,6 +10,7 @@ from hf_moe.kernels.cuda.routing import PlanAddresses
 _KERNELS = {
     "scatter": ("Scatter", "3P3i"),
     "gather": ("Gather", "4P3i"),
+    "sum_splits": ("SumSplits", "2P3i"),
     "sum_rows": ("SumRows", "6P2i"),
     "routing_gradient": ("RoutingGradient", "7P4i"),
 }
@@ -33,6 +34,11 @@ def scatter(x: Tensor, rows: Tensor | int, k: int, out: Tensor) -> Launches:
 def gather(y: Tensor, rows: Tensor | int, weights: Tensor | None, k: int, out: Tensor) -> Launches:
     kernel, blocks = _kernel("gather", y.dtype, out.dtype, _vector(y)), ceil_div(out.numel(), 256 * _vector(y))
     return kernel(gpu_of(y), blocks, 256, y, rows, weights, out, len(out), k, y.shape[1])
+
+
+def sum_splits(results: Tensor, out: Tensor) -> Launches:
+    fields = (results, out, len(out), len(results) // len(out), out[0].numel())
+    return _kernel("sum_splits", out.dtype)(gpu_of(out), ceil_div(out.numel(), 256 * 8), 256, *fields)
 
 
 def sum_rows(y: Tensor, offsets: Tensor | int, out: Tensor) -> Launches:

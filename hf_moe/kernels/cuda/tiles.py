@@ -32,6 +32,12 @@ def gathers(backend: str, wide: int) -> bool:
     return backend == "sm80" or wide < 1024
 
 
+def splits(num_experts: int, m: int, n: int) -> int:
+    """Into how many runs of rows to cut a weight gradient (E, m, n), so that a small one still fills a large GPU."""
+    count = num_experts * ceil_div(m, 2 * BOX) * ceil_div(n, 2 * BOX)
+    return min(256 // count, 8) if count <= 64 else 1
+
+
 def fitting(operation: str, parts: int) -> tuple[Tile, ...]:
     """The Hopper tiles that can hold an operation."""
     if operation == "down_gradient":  # which needs the other registers for the pre-activation
