@@ -11,6 +11,7 @@ table gives the loss on the test text for three seeds at that rate. A smoke run 
 import argparse
 import gc
 import json
+import math
 import multiprocessing
 import statistics
 import tempfile
@@ -72,6 +73,7 @@ class Study:
     batch: int
     rate: float
     seeds: int
+    rate_step: float = 2.0
     rows: Tensor = field(init=False)
     held_out: dict[str, dict[str, Tensor]] = field(init=False)
 
@@ -105,7 +107,7 @@ class Study:
             return {name: mean(rows) for name, rows in self.held_out[split].items()}
 
     def compare(self, name: str) -> dict[str, Any]:
-        """Halve or double the arm's rate until the best lies between two worse ones, then run the other seeds."""
+        """Raise or lower the arm's rate until the best lies between two worse ones, then run the other seeds."""
         arm, validation = ARMS[name], {}
 
         @cache
@@ -115,12 +117,13 @@ class Study:
             train(model, self.rows, self.batch, rate, router_factor=arm.router_factor)
             if seed == 0 and self.seeds > 1:
                 loss = statistics.fmean(self.losses(model, "validation").values())
-                validation[rate] = loss if loss == loss else float("inf")
+                validation[rate] = loss if math.isfinite(loss) else math.inf
             return self.losses(model, "test")
 
         best = self.rate * arm.rate
         while self.seeds > 1 and len(validation) < MOST_RATES:
-            untried = [rate for rate in (best, best * 2, best / 2) if rate not in validation]
+            nearby = best, best * self.rate_step, best / self.rate_step
+            untried = [rate for rate in nearby if not any(math.isclose(rate, tried) for tried in validation)]
             if not untried:
                 break
             run(untried[0], 0)
@@ -170,7 +173,7 @@ def measure(args: argparse.Namespace, folder: str) -> dict[str, Any]:
             )
             model.save_pretrained(folder)
             del model
-            study = Study(folder, args.device, batch=16, rate=1e-3, seeds=3)
+            study = Study(folder, args.device, batch=16, rate=1e-3, seeds=3, rate_step=args.rate_step)
             rest = [text[len(text) // 3 :] for text in texts]
             study.read(encode, domains, rest, args.tokens or 720_896, args.held_out_tokens or 24_576)
         before = study.losses(study.build(ARMS["dense"], 0), "test")
@@ -245,6 +248,7 @@ def main() -> None:
     parser.add_argument("--smoke", action="store_true", help="distilgpt2, one seed, 49,152 tokens an arm")
     parser.add_argument("--arms", nargs="+", default=list(ARMS), choices=ARMS)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=["cuda", "cpu"])
+    parser.add_argument("--rate-step", type=float, default=2.0, help="the factor between the rates that are tried")
     parser.add_argument("--pretraining-steps", type=int, default=800)
     parser.add_argument("--tokens", type=int, help="to fine-tune on")
     parser.add_argument("--held-out-tokens", type=int, help="of each domain, to validate and to test on")
