@@ -12,7 +12,7 @@ from hf_moe.kernels import gather, grouped_matmul, scatter, sort_by_expert
 from hf_moe.layers.experts import Experts
 from hf_moe.layers.feed_forward import FeedForward, FeedForwardExperts, init_like_linear
 
-MAX_UNSORTED_RANKS = 512
+MAX_UNSORTED_RANKS = 2048
 """Up to this E * r, applying every expert's delta and masking the result is cheaper than sorting the tokens."""
 
 
@@ -51,13 +51,19 @@ class LowRankExperts(Experts):
         base = self.base
         # Gate and value stay apart, because elementwise kernels are slower on the halves of one tensor.
         biases = [None] * 2 if base.up_bias is None else base.up_bias.split(base.intermediate_size)
-        h = [functional.linear(x, *pair) for pair in zip(base.up.split(base.intermediate_size), biases, strict=False)]
-        dtype = h[0].dtype
+        ups = zip(base.up.split(base.intermediate_size), biases, strict=False)
+        shared = [functional.linear(x, weight, bias) for weight, bias in ups]
+        dtype = shared[0].dtype
         weights = weights.where((index >= 0) & (index < self.num_experts), 0).to(dtype)
-        deltas = [delta.to(dtype) for delta in (self.up_a, self.up_b, self.down_a, self.down_b)]
+        tokens, up_a, up_b = x.to(dtype), self.up_a.to(dtype), self.up_b.to(dtype).chunk(len(shared), dim=1)
+        h = [
+            _add_delta(half, tokens, up_a, b, expert)
+            for half, b in zip(shared, up_b, strict=True)
+            for expert in index.split(1, dim=1)
+        ]
 
-        # Each choice has activations as large as the dense MLP's. They are cheap to make again, so only h is kept.
-        tensors = (x.to(dtype), index, weights, *deltas, *h)
+        # Only h is kept for backward. The activations, which are as large again, are cheap to make twice.
+        tensors = (index, weights, self.down_a.to(dtype), self.down_b.to(dtype), *h)
         if torch.is_grad_enabled():
             mixed, y = checkpoint(_mix, base.nonlinearity, *tensors, use_reentrant=False, preserve_rng_state=False)
         else:
@@ -84,24 +90,18 @@ class LowRankExperts(Experts):
 
 
 def _mix(
-    nonlinearity: Callable[[Tensor], Tensor],
-    x: Tensor,
-    index: Tensor,
-    weights: Tensor,
-    up_a: Tensor,
-    up_b: Tensor,
-    down_a: Tensor,
-    down_b: Tensor,
-    *h: Tensor,
+    nonlinearity: Callable[[Tensor], Tensor], index: Tensor, weights: Tensor, a: Tensor, b: Tensor, *h: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Return the weighted sum of the choices' activations (T, I), and that of their down-projections' deltas (T, H)."""
-    mixed, y = None, torch.zeros_like(x)
-    for expert, weight in zip(index.split(1, dim=1), weights.split(1, dim=1), strict=True):
-        halves = zip(h, up_b.chunk(len(h), dim=1), strict=True)
-        gate, *value = (_add_delta(shared, x, up_a, b, expert) for shared, b in halves)
-        a = nonlinearity(gate) * value[0] if value else nonlinearity(gate)
-        y = _add_delta(y, a, down_a, down_b, expert, weight)
-        mixed = a * weight if mixed is None else mixed.addcmul(a, weight)
+    """Return the weighted sum of the choices' activations (T, I), and that of their down-projections' deltas (T, H).
+
+    `h` is each choice's pre-activation and then, if the MLP is gated, each choice's value.
+    """
+    top_k = index.shape[1]
+    mixed, y = None, b.new_zeros(len(index), b.shape[1])
+    for j, (expert, weight) in enumerate(zip(index.split(1, dim=1), weights.split(1, dim=1), strict=True)):
+        activation = nonlinearity(h[j]) * h[top_k + j] if len(h) > top_k else nonlinearity(h[j])
+        y = _add_delta(y, activation, a, b, expert, weight)
+        mixed = activation * weight if mixed is None else mixed.addcmul(activation, weight)
     assert mixed is not None
     return mixed, y
 

@@ -189,4 +189,5 @@ class TestMegaBlocks:
         ours = y, *(gradient[0] for gradient in torch.autograd.grad(y.float().sum(), weights))
         for actual, half, exact in zip(ours, dense(torch.float16), dense(torch.float32), strict=True):
             assert actual.shape == half.shape
-            assert relative_error(actual, exact) <= relative_error(half, exact)
+            # Where both sit on float16's rounding floor, one element that rounds the other way decides the order.
+            assert relative_error(actual, exact) <= 1.0001 * relative_error(half, exact)
