@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from hf_moe.models.families import family_of
 from hf_moe.models.shard_accelerate import announce_fsdp, count_processes, join_processes
 from hf_moe.parallel import Schedule
-from hf_moe.parallel.mesh import MeshExchange, check_sizes, expert_mesh, keep_own_experts
+from hf_moe.parallel.mesh import MeshExchange, check_sizes, expert_mesh, keep_own_experts, stage_state_on_host
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def load_sharded(
 
 def distribute(model: PreTrainedModel, sharding: Sharding) -> None:
     """Shard `model`, whose layers hold all experts or just `sharding.experts`."""
-    mesh, cls = sharding.mesh, type(model)
+    mesh, cls, gloo = sharding.mesh, type(model), distributed.get_backend() == "gloo"
     _place_experts(model, sharding)
     experts = {p for layer in model.moe_layers().values() for p in layer.experts.parameters(recurse=False)}
 
@@ -93,7 +93,9 @@ def distribute(model: PreTrainedModel, sharding: Sharding) -> None:
     converted = model.get_base_model() if hasattr(model, "get_base_model") else model  # inside PEFT's wrapper
     for module in [*family_of(model.config).blocks(converted), model]:
         fully_shard(module, mesh=mesh, reshard_after_forward=True, ignored_params=experts)
-        module.set_force_sum_reduction_for_comms(distributed.get_backend() == "gloo")
+        module.set_force_sum_reduction_for_comms(gloo)
+    if gloo:  # gathering a CUDA DTensor over gloo crashes the process
+        stage_state_on_host(model, mesh)
 
     with torch.no_grad():  # as DDP does: a new head, for one, is drawn differently on each rank
         for parameter in model.parameters():

@@ -4,6 +4,7 @@ Every rank has a batch of its own. Along `ep` the ranks hold different experts a
 hold the same ones and average their gradients.
 """
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -55,6 +56,22 @@ def keep_own_experts(experts: nn.Module, mesh: DeviceMesh, num_experts: int) -> 
             own = own.chunk(mesh["ep"].size())[mesh.get_local_rank("ep")].clone()  # a view would keep the rest alive
         stack = DTensor.from_local(own, mesh, [Replicate(), Shard(0)])
         setattr(experts, name, nn.Parameter(stack, parameter.requires_grad))
+
+
+def stage_state_on_host(model: nn.Module, mesh: DeviceMesh) -> None:
+    """Have `model.state_dict()` give DTensors on a CPU twin of `mesh`, and `load_state_dict` take them back."""
+
+    def move_to(target: DeviceMesh) -> Callable[..., None]:
+        def hook(_: nn.Module, state: dict[str, Any], *__: object) -> None:
+            for name, value in state.items():
+                if isinstance(value, DTensor):
+                    local, layout = value.to_local().to(target.device_type), value.placements
+                    state[name] = DTensor.from_local(local, target, layout, shape=value.shape, stride=value.stride())
+
+        return hook
+
+    model.register_state_dict_post_hook(move_to(expert_mesh(mesh["ep"].size(), "cpu")))
+    model.register_load_state_dict_pre_hook(move_to(mesh))
 
 
 class MeshExchange(Exchange):

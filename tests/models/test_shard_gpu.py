@@ -6,11 +6,12 @@ from dataclasses import replace
 from unittest import mock
 
 import pytest
+import torch
 
 from hf_moe import Schedule
 from hf_moe.kernels.cuda import launch
 from tests.ranks import run_ranks
-from tests.sharded import ADAMW, NO_ROUTER_LOSS, OVERLAPPED, SGD, Run, assert_close
+from tests.sharded import ADAMW, NO_ROUTER_LOSS, OVERLAPPED, SGD, Run, assert_close, local
 
 ON_GPU = {"use_cpu": False}
 EVERY_EXPERT = NO_ROUTER_LOSS | {"top_k": 8}  # so that rounding to 16 bits changes no token's choice
@@ -87,6 +88,21 @@ def test_two_gloo_ranks_on_one_card_train_as_one_process_does(precision, schedul
 def test_nccl_starts_at_world_size_one(precision, one_card):
     alone, _ = one_card
     check([alone[precision, 1]], alone[precision, None], 1, PRECISIONS[precision][1])
+
+
+def resume(folder):
+    """The weights after three steps, and after resuming from the second."""
+    run = Run(arguments=ADAMW | ON_GPU | {"bf16": True, "save_strategy": "steps", "save_steps": 2}).on(2)
+    unbroken, resumed = run.trainer(folder), run.trainer(folder / "resumed")
+    unbroken.train()
+    resumed.train(str(folder / "checkpoint-2"))
+    return [[local(weight) for weight in trainer.model.parameters()] for trainer in (unbroken, resumed)]
+
+
+@pytest.mark.gpu
+def test_two_gloo_ranks_on_one_card_save_and_resume(tmp_path):
+    for unbroken, resumed in run_ranks(2, resume, tmp_path, device="cuda"):
+        torch.testing.assert_close(resumed, unbroken)
 
 
 @pytest.mark.multi_gpu
