@@ -105,6 +105,19 @@ template <int LANES = 32> inline float lane_sum(float x) {
   return x;
 }
 
+// This lane's share of <a, b>, which LANES lanes take together. `size` is a multiple of 8.
+template <int LANES, class A, class B> inline float partial_dot(const A* a, const B* b, int size) {
+  float sum = 0.f;
+#pragma unroll 4
+  for (int at = threadIdx.x % LANES * 8; at < size; at += LANES * 8) {
+    const auto left = Vector<A, 8>::load(a + at);
+    const auto right = Vector<B, 8>::load(b + at);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) sum += left[i] * right[i];
+  }
+  return sum;
+}
+
 template <class T> inline T lane_max(T x) {
 #pragma unroll
   for (int reach = 16; reach; reach /= 2) x = max(x, __shfl_xor_sync(WHOLE_WARP, x, reach));

@@ -1,10 +1,30 @@
-// The router after its projection: softmax, top-k and the sums behind the losses, one warp to a token.
+// The router: softmax, top-k and the sums behind the losses, one warp to a token.
 //
 // logits (T, E) float32 give index and weights (T, k), best first, ties to the lower expert. A token whose mask is
 // false gets index E and weight 0, and is left out of the totals.
 // Totals, 2E + 3: counts (E), probabilities (E), squared logsumexp, entropy, tokens.
 #pragma once
 #include "common.cuh"
+
+// The projection itself, x (T, H) weight (E, H)^T + bias, for the few tokens of generation. One warp to a logit. cuBLAS
+// would be as quick, but needs float32 copies of both first, and each launch costs the host more than the product does.
+template <class In, class Weight> struct Logits {
+  struct Params {
+    const In* x;
+    const Weight *weight, *bias;  // bias may be null
+    float* out;
+    int tokens, experts, width;  // a multiple of 8
+  };
+  static constexpr int THREADS = 128, BLOCKS_PER_SM = 8;
+
+  static void run(const Params& p) {
+    take_turn();
+    const int logit = blockIdx.x * (THREADS / 32) + threadIdx.x / 32, token = logit / p.experts, expert = logit % p.experts;
+    if (token >= p.tokens) return;
+    const float sum = lane_sum(partial_dot<32>(p.x + i64(token) * p.width, p.weight + i64(expert) * p.width, p.width));
+    if (lane_id() == 0) p.out[logit] = sum + (p.bias ? widen(p.bias[expert]) : 0.f);
+  }
+};
 
 struct Softmax {
   const float* logits;

@@ -140,13 +140,7 @@ template <class T, class Bias> struct RoutingGradient {
       for (int part = lane; part < p.parts; part += LANES) sum += p.dots[i64(part) * p.rows + row];
       if (p.bias) {
         const i64 expert = last_at_most(row, p.experts, [&](int e) { return p.offsets[e]; }), token = p.tokens[row];
-#pragma unroll 4
-        for (int column = 8 * lane; column < p.width; column += 8 * LANES) {
-          const auto dy = Floats<8>::load(p.dy + token * p.width + column);
-          const auto bias = Floats<8>::load(p.bias + expert * p.width + column);
-#pragma unroll
-          for (int i = 0; i < 8; ++i) sum += dy[i] * bias[i];
-        }
+        sum += partial_dot<LANES>(p.dy + token * p.width, p.bias + expert * p.width, p.width);
       }
     }
     sum = lane_sum<LANES>(sum);

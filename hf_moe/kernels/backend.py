@@ -10,6 +10,7 @@ HALF = (torch.bfloat16, torch.float16)
 FLOATS = (*HALF, torch.float32)
 
 _choice = "auto"
+_in_force: list["use_kernels"] = []  # blocks in different threads need not end in the order that they began
 
 
 class use_kernels:  # noqa: N801  (it reads as a function, like torch.set_grad_enabled)
@@ -23,14 +24,16 @@ class use_kernels:  # noqa: N801  (it reads as a function, like torch.set_grad_e
         global _choice
         if choice not in CHOICES:
             raise ValueError(f"use_kernels({choice!r}) names no kernels. Use one of {', '.join(map(repr, CHOICES))}.")
-        self._before, _choice = _choice, choice
+        self._choice = _choice = choice
+        _in_force.append(self)
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, *_: object) -> None:
         global _choice
-        _choice = self._before
+        _in_force.remove(self)
+        _choice = _in_force[-1]._choice if _in_force else "auto"
 
 
 def backend_for(tensor: Tensor) -> str:

@@ -7,11 +7,31 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from hf_moe.kernels import twins
-from hf_moe.kernels.backend import backend_for
+from hf_moe.kernels.backend import FLOATS, backend_for
 from hf_moe.kernels.checks import check_assignments, check_axes, check_num_experts, check_shape
 from hf_moe.kernels.cuda import routing
 from hf_moe.kernels.opaque import opaque
 from hf_moe.kernels.types import Plan
+
+_FEW_TOKENS = 64
+
+
+def router_logits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A linear map in float32 or better, also under autocast, so that close scores stay distinct."""
+    if _suits_logits_kernel(x, weight, bias):
+        return _logits(x.contiguous(), weight.contiguous(), bias if bias is None else bias.contiguous())
+    return twins.router_logits(x, weight, bias)
+
+
+def _suits_logits_kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """The kernel is for generation. Anything else, a mistake too, is left to PyTorch."""
+    if torch.is_grad_enabled() or x.ndim != 2 or backend_for(x) == "torch":
+        return False
+    tokens, width = x.shape
+    fits = weight.shape[1:] == (width,) and weight.device == x.device and x.dtype in FLOATS and weight.dtype in FLOATS
+    if bias is not None:
+        fits = fits and (bias.shape, bias.dtype, bias.device) == (weight.shape[:1], weight.dtype, x.device)
+    return fits and tokens <= _FEW_TOKENS and not width % 8
 
 
 def softmax_top_k(
@@ -100,6 +120,7 @@ def _top_k_shapes(logits: Tensor, k: int, *_: object) -> tuple[Tensor, Tensor, T
     return weights.long(), weights, logits.new_empty(2 * logits.shape[1] + 3)
 
 
+_logits = opaque("logits", routing.logits, lambda x, w, _: x.new_empty((x.shape[0], w.shape[0]), dtype=torch.float32))
 _top_k = opaque("top_k", routing.top_k, _top_k_shapes)
 _top_k_gradient = opaque("top_k_gradient", routing.top_k_gradient, lambda logits, *_: torch.empty_like(logits))
 _drop = opaque("drop", routing.drop, lambda index, *_: torch.empty_like(index))

@@ -27,6 +27,14 @@ def activate(h: Tensor, activation: Activation, width: int) -> Tensor:
     return ACTIVATIONS[activation](gate) * up
 
 
+def router_logits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if torch.is_autocast_enabled(x.device.type):
+        with torch.autocast(x.device.type, enabled=False):
+            return router_logits(x, weight, bias)
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    return functional.linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
+
+
 def softmax_top_k(logits: Tensor, top_k: int, normalize: bool, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     num_experts = logits.shape[1]
     real = logits.new_ones((len(logits), 1), dtype=torch.bool) if mask is None else mask[:, None]

@@ -46,3 +46,11 @@ def test_each_gpu_gets_what_it_can_run(monkeypatch, capability, default):
 def test_unknown_kernels_are_refused():
     with pytest.raises(SystemExit, match="'fast'.*'sm90'"):
         main([*SMALL, "--kernels", "fast"])
+
+
+def test_blocks_that_end_out_of_order_leave_no_choice_behind():
+    first, second = backend.use_kernels("torch"), backend.use_kernels("sm80")
+    first.__exit__()
+    assert backend._choice == "sm80"
+    second.__exit__()
+    assert backend._choice == "auto"

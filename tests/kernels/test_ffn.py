@@ -113,7 +113,7 @@ def test_random_sizes(gpu, seed):
 @pytest.mark.parametrize("tile", tiles.HOPPER, ids=str)
 @pytest.mark.parametrize("gpu", [pytest.param("sm90", marks=pytest.mark.gpu)], indirect=True)
 def test_every_hopper_tile_over_many_waves(gpu, tile, gathered, kind, monkeypatch):
-    def choose(backend, operation, gathered, n, parts):
+    def choose(backend, operation, gathered, n, depth, parts):
         return tile if tile in tiles.fitting(operation, parts) else tiles.ALTERNATE_128
 
     monkeypatch.setattr(tiles, "choose", choose)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from hf_moe.kernels import RouterTotals, drop_overflow, softmax_top_k, sort_by_expert, twins
+from hf_moe.kernels import RouterTotals, drop_overflow, router_logits, softmax_top_k, sort_by_expert, twins
 
 SIZES = [(0, 2, 4), (1, 1, 1), (77, 3, 5), (5000, 2, 8), (50001, 8, 128), (9000, 4, 1024), (300, 2, 4096)]
 
@@ -66,3 +66,12 @@ def test_top_k_and_its_gradient_equal_the_twin(tokens, k, experts, normalize):
 
     expected = run(twins.softmax_top_k, logits.double())
     torch.testing.assert_close(run(softmax_top_k, logits), expected, rtol=1e-4, atol=1e-5, check_dtype=False)
+
+
+@pytest.mark.parametrize(("tokens", "width"), [(0, 64), (1, 576), (7, 2056), (7, 30), (100, 64)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_logits_are_float32_even_under_autocast(device, dtype, tokens, width):
+    x, weight, bias = (torch.randn(shape, device=device).to(dtype) for shape in [(tokens, width), (5, width), (5,)])
+    with torch.no_grad(), torch.autocast(device, torch.bfloat16):
+        logits = router_logits(x, weight, bias)
+    torch.testing.assert_close(logits, (x.double() @ weight.double().T + bias).float(), rtol=0, atol=1e-4)

@@ -24,11 +24,14 @@ def forward(
     save: bool,
 ) -> list[Tensor]:
     """Return the output, followed, if `save`, by the plan and the pre-activation."""
-    plan, gathered = routing.sort(index, up.shape[0]), tiles.gathers(backend, up.shape[1])
+    num_experts, hidden, inner = down.shape
+    gathered = tiles.gathers(backend, up.shape[1])
+    plan, histograms = routing.empty_plan(index, num_experts), routing.empty_histograms(index, num_experts)
     out, h = torch.empty_like(x), empty_saved(index, up, down) if save else None
-    workspace = _forward_workspace(index.numel(), *down.shape[1:], up.dtype)
+    workspace = _forward_workspace(index.numel(), hidden, inner, up.dtype)
     operands = map(aligned, (x.to(up.dtype) if gathered else x, up, down, up_bias, down_bias))
-    submit(_forward, weights, *operands, plan, h, out, workspace, workspace.allocate(x), activation, backend, gathered)
+    settings = (workspace, workspace.allocate(x), activation, backend, gathered)
+    submit(_forward, index, weights, *operands, histograms, plan, h, out, *settings)
     return [out] if h is None else [out, plan, h]
 
 
@@ -78,12 +81,14 @@ def _forward_workspace(size: int, hidden: int, inner: int, dtype: torch.dtype) -
 
 
 def _forward(
+    index: Tensor,
     weights: Tensor,
     x: Tensor,
     up: Tensor,
     down: Tensor,
     up_bias: Tensor | None,
     down_bias: Tensor | None,
+    histograms: Tensor | None,
     flat_plan: Tensor,
     h: Tensor | None,
     out: Tensor,
@@ -96,6 +101,7 @@ def _forward(
     (a, y), k = workspace.cut(memory), weights.shape[1]
     plan = PlanAddresses.of(flat_plan, len(a), len(up))
     gemms = Gemms(backend, plan, len(a), len(up), gathered)
+    yield from routing.rank(index, histograms, flat_plan, "Sort", len(up))
     if not gathered:
         yield from rows.scatter(x, plan.rows, k, y)  # where the results will lie, once it has served
     yield from gemms.up(x if gathered else y, up, up_bias, activation, a, h)

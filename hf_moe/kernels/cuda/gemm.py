@@ -98,11 +98,11 @@ class Gemms:
     ) -> Launches:
         on, backend, plan, size, experts = gpu_of(a), self._backend, self._plan, self._size, self._num_experts
         if operation == "weight_gradient":
-            down = experts * splits * ceil_div(a.shape[1], 2 * BOX)
+            depth, down = 0, experts * splits * ceil_div(a.shape[1], 2 * BOX)
         else:
-            down = size // (2 * BOX) + min(experts, size)  # at most
+            depth, down = a.shape[1], size // (2 * BOX) + min(experts, size)  # at most
         gathered = self._gathered and operation != "linear"
-        tile = tiles.choose(backend, operation, gathered, n, parts)
+        tile = tiles.choose(backend, operation, gathered, n, depth, parts)
         threads, shared, resident, _ = _BLOCKS[backend]
         pairs = min(resident * on.multiprocessors, down * ceil_div(n, tile.pieces // parts * BOX) + experts * splits) // 2
 

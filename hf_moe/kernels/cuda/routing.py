@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hf_moe.kernels.cuda.driver import SMALL_SHARED_BYTES
-from hf_moe.kernels.cuda.launch import Kernel, Launches, ceil_div, gpu_of, instance, submit
+from hf_moe.kernels.cuda.launch import Kernel, Launches, aligned, ceil_div, gpu_of, instance, submit
 
 MAX_EXPERTS = 4096  # three counters for each must fit in shared memory
 _SHARED_WORDS = SMALL_SHARED_BYTES // 4
@@ -21,6 +21,11 @@ _TOP_K_GRADIENT = Kernel("top_k_gradient", "router.cuh", "TopKGradient", "5P4i")
 @cache
 def _sorting(kernel: str, dtype: torch.dtype) -> Kernel:
     return Kernel(kernel.lower(), "sort.cuh", instance(kernel, dtype), "4P6i")
+
+
+@cache
+def _projection(*dtypes: torch.dtype) -> Kernel:
+    return Kernel("logits", "router.cuh", instance("Logits", *dtypes), "4P3i")
 
 
 class PlanAddresses(NamedTuple):
@@ -42,28 +47,27 @@ def empty_plan(index: Tensor, num_experts: int) -> Tensor:
     return index.new_empty(3 * index.numel() + 2 * num_experts + 1, dtype=torch.int32)
 
 
-def sort(index: Tensor, num_experts: int) -> Tensor:
-    """Return the flat plan that `PlanAddresses` describes."""
-    plan = empty_plan(index, num_experts)
-    submit(_rank, index, _histograms(index, num_experts), plan, "Sort", num_experts)
-    return plan
-
-
-def drop(index: Tensor, num_experts: int, capacity: int, device_capacity: Tensor | None, by_choice: bool) -> Tensor:
-    out = torch.empty_like(index)
-    submit(
-        _rank, index, _histograms(index, num_experts), out, "Drop", num_experts, capacity, device_capacity, by_choice
-    )
-    return out
-
-
-def _histograms(index: Tensor, num_experts: int) -> Tensor | None:
+def empty_histograms(index: Tensor, num_experts: int) -> Tensor | None:
+    """The scratch space that `rank` needs."""
     if index.numel() <= _RECOUNT_UP_TO:
         return None
     return index.new_empty((_SORTING_BLOCKS, num_experts + 1), dtype=torch.int32)
 
 
-def _rank(
+def sort(index: Tensor, num_experts: int) -> Tensor:
+    """Return the flat plan that `PlanAddresses` describes."""
+    plan = empty_plan(index, num_experts)
+    submit(rank, index, empty_histograms(index, num_experts), plan, "Sort", num_experts)
+    return plan
+
+
+def drop(index: Tensor, num_experts: int, capacity: int, device_capacity: Tensor | None, by_choice: bool) -> Tensor:
+    out, histograms = torch.empty_like(index), empty_histograms(index, num_experts)
+    submit(rank, index, histograms, out, "Drop", num_experts, capacity, device_capacity, by_choice)
+    return out
+
+
+def rank(
     index: Tensor,
     histograms: Tensor | None,
     out: Tensor,
@@ -83,6 +87,17 @@ def _rank(
         on, 0 if histograms is None else blocks, threads, *fields, shared=4 * buckets
     )
     yield from _sorting(kernel, index.dtype)(on, blocks, threads, *fields, shared=4 * (2 + warps) * buckets)
+
+
+def logits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    out = x.new_empty((x.shape[0], weight.shape[0]), dtype=torch.float32)
+    submit(_logits, aligned(x), aligned(weight), bias, out)
+    return out
+
+
+def _logits(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> Launches:
+    kernel = _projection(x.dtype, weight.dtype)
+    return kernel(gpu_of(x), ceil_div(out.numel(), 4), 128, x, weight, bias, out, len(x), *weight.shape)
 
 
 def top_k(logits: Tensor, k: int, normalize: bool, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:

@@ -16,13 +16,6 @@ class Tile(NamedTuple):
 
 SPLIT_256, ALTERNATE_192, ALTERNATE_128 = HOPPER = (Tile(1, 4), Tile(2, 3), Tile(2, 2))
 
-# Time for each box of results, as measured on an H200, without and with gathering. Alternating hides the finishing of
-# a tile behind the products of the next. Gathering costs the same for a tile of any width, so it favours wide ones.
-_COSTS = {
-    False: {SPLIT_256: 1.08, ALTERNATE_192: 1.0, ALTERNATE_128: 1.01},
-    True: {SPLIT_256: 1.2, ALTERNATE_192: 1.22, ALTERNATE_128: 1.4},
-}
-
 
 def gathers(backend: str, wide: int) -> bool:
     """Whether GEMMs should gather their rows, for experts whose up-projection is this wide, or have them copied first.
@@ -45,9 +38,14 @@ def fitting(operation: str, parts: int) -> tuple[Tile, ...]:
     return tuple(tile for tile in HOPPER if tile.pieces % parts == 0)
 
 
-def choose(backend: str, operation: str, gathered: bool, n: int, parts: int) -> Tile:
-    """The tile for an operation with `parts` * `n` columns of sums."""
+def choose(backend: str, operation: str, gathered: bool, n: int, depth: int, parts: int) -> Tile:
+    """The tile for an operation with `parts` * `n` columns of sums, each over `depth` terms, or 0 if that varies."""
     if backend == "sm80":
         return ALTERNATE_128
-    boxes, costs = ceil_div(n, BOX) * parts, _COSTS[gathered]
+    # Time for each box of results, as measured on an H200 in whole layers. A wider tile loads less, so it draws less
+    # power and runs at a higher clock. A split one idles the tensor cores as it finishes, which short sums cannot hide.
+    costs = {SPLIT_256: 1.04 if depth >= 2048 else 1.15, ALTERNATE_192: 1.0, ALTERNATE_128: 1.06}
+    if gathered:  # which costs the same for a tile of any width
+        costs = {SPLIT_256: 1.2, ALTERNATE_192: 1.22, ALTERNATE_128: 1.4}
+    boxes = ceil_div(n, BOX) * parts
     return min(fitting(operation, parts), key=lambda tile: ceil_div(boxes, tile.pieces) * tile.pieces * costs[tile])
