@@ -9,6 +9,7 @@ Every flag is also a key of a recipe, and overrides it. So is every field of Tra
 """
 
 import argparse
+import atexit
 import dataclasses
 import typing
 from typing import TYPE_CHECKING
@@ -48,7 +49,6 @@ def run(args: argparse.Namespace) -> None:
 
     from hf_moe.training.run import run_recipe
 
-    was_joined = distributed.is_initialized()
     try:
         run_recipe(recipe_from(args))
     except OutOfMemoryError as error:
@@ -56,5 +56,5 @@ def run(args: argparse.Namespace) -> None:
             "the GPU ran out of memory. Lower per_device_train_batch_size or max_length, set gradient_checkpointing, "
             "or take fewer experts, low-rank ones (expert_rank) or more GPUs (expert_parallel_size)."
         ) from error
-    if distributed.is_initialized() and not was_joined:
-        distributed.destroy_process_group()  # left to the interpreter's exit, this can abort a finished run
+    # A process group that is still up when the interpreter is torn down can abort a finished run.
+    atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
