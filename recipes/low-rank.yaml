@@ -15,7 +15,6 @@ max_length: 512
 per_device_train_batch_size: 8
 num_train_epochs: 2
 learning_rate: 1e-3
-router_learning_rate: 1e-3
 lr_scheduler_type: cosine
 warmup_steps: 0.05
 output_dir: runs/low-rank-moe

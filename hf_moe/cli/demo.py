@@ -44,7 +44,6 @@ def run(args: argparse.Namespace) -> None:
             "max_eval_samples": 8 * rows,
             "max_steps": args.max_steps or steps,
             "learning_rate": 3e-4,
-            "router_learning_rate": 1e-3,
             "warmup_steps": 0.1,
             "logging_steps": 0.25,
             "save_strategy": "no",
