@@ -1,8 +1,9 @@
 """Time training steps and generation of whole models with random weights, on one GPU.
 
 A step is that of `Trainer(bf16=True)` on 8 x 1,024 tokens: float32 weights under autocast, clipping and fused AdamW.
-Generation is greedy, for one sequence, in bfloat16. "hf_moe" is the dense model converted to 8 experts at top-2, "floor"
-a dense model with MLPs twice as wide, so as many active parameters, and "mixtral" Transformers' own MoE of our size.
+Generation is greedy, for one sequence, in bfloat16. "hf_moe" is the dense model converted to 8 experts at top-2,
+"floor" a dense model with MLPs twice as wide, so as many active parameters, and "mixtral" Transformers' own MoE
+of our size.
 
     python benchmarks/models.py smol --json models.json
 """

@@ -13,7 +13,7 @@ _choice = "auto"
 _in_force: list["use_kernels"] = []  # blocks in different threads need not end in the order that they began
 
 
-class use_kernels:  # noqa: N801  (it reads as a function, like torch.set_grad_enabled)
+class use_kernels:
     """Choose what runs on GPUs, from now on or for a `with` block. The choice holds for every thread.
 
     "auto" is the fastest that the GPU has. "sm90" is the kernels for Hopper alone, "sm80" those for any GPU from

@@ -50,7 +50,8 @@ def expert_ffn(
     if few_tokens.suits(tokens, k, num_experts):
         up, up_bias, down, down_bias = *_cast(up.dtype, up, up_bias), *_cast(down.dtype, down, down_bias)
         return _few_tokens(x, index, weights, up, down, up_bias, down_bias, activation, dtype)
-    return _forward(x, index, weights, *_cast(dtype, up, down, up_bias, down_bias), activation, backend, False)[0]
+    up, down, up_bias, down_bias = _cast(dtype, up, down, up_bias, down_bias)
+    return _forward(x, index, weights, up, down, up_bias, down_bias, activation, backend, False)[0]
 
 
 def why_unfused(dtype: torch.dtype, hidden: int, inner: int) -> str | None:
@@ -127,7 +128,10 @@ class _Fused(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         activation, backend, wanted = ctx.settings
-        gradients = iter(_backward(dy.contiguous(), *ctx.saved_tensors, activation, backend, wanted))
+        x, weights, up, down, down_bias, plan, h = ctx.saved_tensors
+        gradients = iter(
+            _backward(dy.contiguous(), x, weights, up, down, down_bias, plan, h, activation, backend, wanted)
+        )
         return *[next(gradients) if itemsize else None for itemsize in wanted], None, None, None, None
 
 

@@ -1,5 +1,6 @@
 """The PyTorch twin of each kernel: what runs where the kernels do not, and what they are tested against."""
 
+from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 
@@ -9,7 +10,7 @@ from torch.nn import functional
 
 from hf_moe.kernels.types import Activation, Plan
 
-ACTIVATIONS = {
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "gelu": functional.gelu,

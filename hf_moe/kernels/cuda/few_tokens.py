@@ -8,12 +8,12 @@ from torch import Tensor
 from hf_moe.kernels.cuda import rows
 from hf_moe.kernels.cuda.launch import (
     C_ACTIVATIONS,
+    Buffer,
     Kernel,
     Launches,
     Workspace,
     aligned,
     ceil_div,
-    gpu_of,
     instance,
     submit,
 )
@@ -55,27 +55,27 @@ def _workspace(size: int, hidden: int, inner: int, dtype: torch.dtype) -> Worksp
 
 
 def _ffn(
-    x: Tensor,
-    index: Tensor,
-    weights: Tensor,
-    up: Tensor,
-    down: Tensor,
-    up_bias: Tensor | None,
-    down_bias: Tensor | None,
+    x: Buffer,
+    index: Buffer,
+    weights: Buffer,
+    up: Buffer,
+    down: Buffer,
+    up_bias: Buffer | None,
+    down_bias: Buffer | None,
     activation: str,
     workspace: Workspace,
-    memory: Tensor,
-    out: Tensor,
+    memory: Buffer,
+    out: Buffer,
 ) -> Launches:
     a, y, kept = workspace.cut(memory)
 
     def project(
-        x: Tensor, k: int, weight: Tensor, bias: Tensor | None, activation: str | None, out: Tensor
+        x: Buffer, k: int, weight: Buffer, bias: Buffer | None, activation: str | None, out: Buffer
     ) -> Launches:
         size, n = out.shape
         kernel = _kernel(out.dtype, x.dtype, weight.dtype, index.dtype, C_ACTIVATIONS[activation], weight.shape[1] > n)
         fields = (x, weight, bias, index, out, kept, size, k, len(weight), n, x.shape[1])
-        return kernel(gpu_of(x), ceil_div(n, _COLUMNS), _THREADS, *fields, layers=size)
+        return kernel(x.gpu, ceil_div(n, _COLUMNS), _THREADS, *fields, layers=size)
 
     yield from project(x, index.shape[1], up, up_bias, activation, a)
     yield from project(a, 1, down, down_bias, None, y)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hf_moe.kernels.cuda import routing, rows, tiles
 from hf_moe.kernels.cuda.gemm import Gemms, dot_parts, saved_width
-from hf_moe.kernels.cuda.launch import Launches, Workspace, aligned, submit
+from hf_moe.kernels.cuda.launch import Buffer, Launches, Workspace, aligned, submit
 from hf_moe.kernels.cuda.routing import PlanAddresses
 
 
@@ -81,19 +81,19 @@ def _forward_workspace(size: int, hidden: int, inner: int, dtype: torch.dtype) -
 
 
 def _forward(
-    index: Tensor,
-    weights: Tensor,
-    x: Tensor,
-    up: Tensor,
-    down: Tensor,
-    up_bias: Tensor | None,
-    down_bias: Tensor | None,
-    histograms: Tensor | None,
-    flat_plan: Tensor,
-    h: Tensor | None,
-    out: Tensor,
+    index: Buffer,
+    weights: Buffer,
+    x: Buffer,
+    up: Buffer,
+    down: Buffer,
+    up_bias: Buffer | None,
+    down_bias: Buffer | None,
+    histograms: Buffer | None,
+    flat_plan: Buffer,
+    h: Buffer | None,
+    out: Buffer,
     workspace: Workspace,
-    memory: Tensor,
+    memory: Buffer,
     activation: str,
     backend: str,
     gathered: bool,
@@ -110,7 +110,9 @@ def _forward(
 
 
 @lru_cache(maxsize=1024)
-def _backward_workspace(size: int, num_experts: int, hidden: int, inner: int, wide: int, dtype: torch.dtype, gathered: bool) -> Workspace:
+def _backward_workspace(
+    size: int, num_experts: int, hidden: int, inner: int, wide: int, dtype: torch.dtype, gathered: bool
+) -> Workspace:
     def splits_of(m: int, n: int) -> tuple[tuple[int, ...], torch.dtype]:
         splits = tiles.splits(num_experts, m, n)
         return (num_experts * splits if splits > 1 else 0, m, n), torch.float32
@@ -121,20 +123,20 @@ def _backward_workspace(size: int, num_experts: int, hidden: int, inner: int, wi
 
 
 def _backward(
-    weights: Tensor,
-    dy: Tensor,
-    x: Tensor | None,
-    up: Tensor,
-    down: Tensor,
-    down_bias: Tensor | None,
-    flat_plan: Tensor,
-    h: Tensor,
+    weights: Buffer,
+    dy: Buffer,
+    x: Buffer | None,
+    up: Buffer,
+    down: Buffer,
+    down_bias: Buffer | None,
+    flat_plan: Buffer,
+    h: Buffer,
     workspace: Workspace,
-    memory: Tensor,
+    memory: Buffer,
     activation: str,
     backend: str,
     gathered: bool,
-    *gradients: Tensor | None,
+    *gradients: Buffer | None,
 ) -> Launches:
     dx, d_weights, d_up, d_down, d_up_bias, d_down_bias = gradients
     (up_splits, down_splits, dots, dh, scaled, dx_rows, *copies), k = workspace.cut(memory), weights.shape[1]
@@ -153,7 +155,11 @@ def _backward(
         yield from gemms.linear(dh, up, None, dx_rows, transposed=True, independent=d_down is not None)
     if d_up is not None and x_rows is not None:
         yield from gemms.weight_gradient(
-            x_rows, dh, up_splits if len(up_splits) else d_up, flipped=True, independent=d_down is not None or dx is not None
+            x_rows,
+            dh,
+            up_splits if len(up_splits) else d_up,
+            flipped=True,
+            independent=d_down is not None or dx is not None,
         )
 
     for splits, gradient in ((up_splits, d_up), (down_splits, d_down)):

@@ -2,13 +2,13 @@
 
 import struct
 from functools import cache, lru_cache
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from hf_moe.kernels.cuda import tiles
 from hf_moe.kernels.cuda.driver import Gpu
-from hf_moe.kernels.cuda.launch import C_ACTIVATIONS, Kernel, Launches, ceil_div, gpu_of, instance
+from hf_moe.kernels.cuda.launch import C_ACTIVATIONS, Buffer, Kernel, Launches, ceil_div, instance
 from hf_moe.kernels.cuda.routing import PlanAddresses
 from hf_moe.kernels.cuda.tiles import BOX
 
@@ -30,6 +30,14 @@ def dot_parts(inner: int) -> int:
     return ceil_div(inner, tiles.ALTERNATE_128.pieces * BOX)
 
 
+class Columns(NamedTuple):
+    """A strip of a matrix, as a matrix."""
+
+    of: Buffer
+    first: int
+    width: int
+
+
 class Gemms:
     """The GEMMs over one plan of `size` rows. If `gathered`, x and dy come in token order, and otherwise sorted.
 
@@ -41,14 +49,14 @@ class Gemms:
         self._gathered = gathered
 
     def linear(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, transposed: bool, independent: bool = False
+        self, x: Buffer, weight: Buffer, bias: Buffer | None, out: Buffer, transposed: bool, independent: bool = False
     ) -> Launches:
         """`x` is always sorted. `weight` is (E, n, depth), or (E, depth, n) if `transposed`."""
         options = (transposed, bias is not None)
         return self._launch("linear", options, out.shape[1], x, weight, out, bias=bias, independent=independent)
 
     def up(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, a: Tensor, h: Tensor | None
+        self, x: Buffer, weight: Buffer, bias: Buffer | None, activation: str, a: Buffer, h: Buffer | None
     ) -> Launches:
         n = a.shape[1]
         parts = weight.shape[1] // n
@@ -57,46 +65,56 @@ class Gemms:
 
     def down_gradient(
         self,
-        dy: Tensor,
-        weight: Tensor,
-        h: Tensor,
-        weights: Tensor,
+        dy: Buffer,
+        weight: Buffer,
+        h: Buffer,
+        weights: Buffer,
         activation: str,
-        scaled: Tensor,
-        dh: Tensor,
-        dots: Tensor,
+        scaled: Buffer,
+        dh: Buffer,
+        dots: Buffer,
     ) -> Launches:
         n = weight.shape[2]
         options = (C_ACTIVATIONS[activation], dh.shape[1] // n)
+        halves = [Columns(dh, first, n) for first in range(0, dh.shape[1], n)]
         return self._launch(
-            "down_gradient", options, n, dy, weight, scaled, *dh.split(n, 1), weights=weights, saved=h, dots=dots
+            "down_gradient", options, n, dy, weight, scaled, *halves, weights=weights, saved=h, dots=dots
         )
 
-    def weight_gradient(self, x: Tensor, y: Tensor, out: Tensor, flipped: bool, independent: bool = False) -> Launches:
+    def weight_gradient(self, x: Buffer, y: Buffer, out: Buffer, flipped: bool, independent: bool = False) -> Launches:
         """`y` is always sorted. `out` is (E, x's width, y's width), or the reverse if `flipped`.
 
         If `out` has several results for each expert, each gets the sum over one run of its rows.
         """
         if not self._gathered and x.shape[1] % (2 * BOX) and not y.shape[1] % (2 * BOX):
             x, y, flipped = y, x, not flipped  # tiles have one height, but several widths
-        return self._launch("weight_gradient", (out.dtype, flipped), y.shape[1], x, y, out, splits=len(out) // self._num_experts, independent=independent)
+        return self._launch(
+            "weight_gradient",
+            (out.dtype, flipped),
+            y.shape[1],
+            x,
+            y,
+            out,
+            splits=len(out) // self._num_experts,
+            independent=independent,
+        )
 
     def _launch(
         self,
         operation: str,
         options: tuple[object, ...],
         n: int,
-        a: Tensor,
-        *others: Tensor,
+        a: Buffer,
+        *others: Buffer | Columns,
         parts: int = 1,
         splits: int = 1,
-        bias: Tensor | None = None,
-        weights: Tensor | None = None,
-        saved: Tensor | None = None,
-        dots: Tensor | None = None,
+        bias: Buffer | None = None,
+        weights: Buffer | None = None,
+        saved: Buffer | None = None,
+        dots: Buffer | None = None,
         independent: bool = False,
     ) -> Launches:
-        on, backend, plan, size, experts = gpu_of(a), self._backend, self._plan, self._size, self._num_experts
+        on, backend, plan, size, experts = a.gpu, self._backend, self._plan, self._size, self._num_experts
         if operation == "weight_gradient":
             depth, down = 0, experts * splits * ceil_div(a.shape[1], 2 * BOX)
         else:
@@ -104,12 +122,11 @@ class Gemms:
         gathered = self._gathered and operation != "linear"
         tile = tiles.choose(backend, operation, gathered, n, depth, parts)
         threads, shared, resident, _ = _BLOCKS[backend]
-        pairs = min(resident * on.multiprocessors, down * ceil_div(n, tile.pieces // parts * BOX) + experts * splits) // 2
+        pairs = (
+            min(resident * on.multiprocessors, down * ceil_div(n, tile.pieces // parts * BOX) + experts * splits) // 2
+        )
 
-        mapped_on = on if backend == "sm90" else None
-        matrices = [
-            _matrix(mapped_on, t.data_ptr(), t.shape[:-1].numel(), t.shape[-1], _stride(t)) for t in (a, *others)
-        ]
+        matrices = [_matrix(operand, mapped=backend == "sm90") for operand in (a, *others)]
         pointers = (plan.offsets, plan.busiest, plan.order, plan.tokens, bias, weights, saved, dots)
         fields = (*matrices, *[b""] * (5 - len(matrices)), *pointers, experts, size, n, splits, independent)
         return _kernel(backend, operation, a.dtype, tile, gathered, options)(
@@ -118,17 +135,17 @@ class Gemms:
 
 
 def grouped_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor, out: Tensor, transposed: bool, backend: str
+    x: Buffer, weight: Buffer, bias: Buffer | None, offsets: Buffer, out: Buffer, transposed: bool, backend: str
 ) -> Launches:
     return _over(offsets, x, backend).linear(x, weight, bias, out, transposed)
 
 
-def grouped_weight_gradient(x: Tensor, y: Tensor, offsets: Tensor, out: Tensor, backend: str) -> Launches:
+def grouped_weight_gradient(x: Buffer, y: Buffer, offsets: Buffer, out: Buffer, backend: str) -> Launches:
     return _over(offsets, x, backend).weight_gradient(x, y, out, flipped=False)
 
 
-def _over(offsets: Tensor, rows: Tensor, backend: str) -> Gemms:
-    return Gemms(backend, PlanAddresses(0, 0, 0, offsets.data_ptr(), 0), len(rows), len(offsets) - 1)
+def _over(offsets: Buffer, rows: Buffer, backend: str) -> Gemms:
+    return Gemms(backend, PlanAddresses(0, 0, 0, offsets.address, 0), len(rows), len(offsets) - 1)
 
 
 @cache
@@ -141,16 +158,15 @@ def _kernel(
     return Kernel(f"{operation}_{backend}", f"gemm/{backend}.cuh", kernel, _LAYOUT, _BLOCKS[backend][3])
 
 
-def _stride(matrix: Tensor) -> int:
-    """Between rows. Torch calls a tensor contiguous whatever the stride of an axis of size 1."""
-    return matrix.shape[-1] if matrix.is_contiguous() else matrix.stride(0)
+def _matrix(operand: Buffer | Columns, mapped: bool) -> bytes:
+    whole, first, width = operand if isinstance(operand, Columns) else (operand, 0, operand.shape[-1])
+    address, stride = whole.address + 2 * first, whole.shape[-1]
+    tensor_map = _tensor_map(whole.gpu, address, whole.size // stride, width, 2 * stride) if mapped else b""
+    return _MATRIX.pack(tensor_map, address, width, stride)
 
 
 @lru_cache(maxsize=4096)
-def _matrix(mapped_on: Gpu | None, address: int, rows: int, width: int, stride: int) -> bytes:
-    tensor_map = b""
-    if mapped_on:  # see WINDOW in sm90_ptx.cuh
-        pitch = 2 * stride
-        sizes, strides = (width, _WINDOW, rows + 1, _WINDOW + 1), (pitch, pitch, 2**64 // _WINDOW - pitch)
-        tensor_map = mapped_on.tensor_map(address, sizes, strides, (BOX, BOX, 1, 1))
-    return _MATRIX.pack(tensor_map, address, width, stride)
+def _tensor_map(on: Gpu, address: int, rows: int, width: int, pitch: int) -> bytes:
+    """See WINDOW in sm90_ptx.cuh."""
+    sizes, strides = (width, _WINDOW, rows + 1, _WINDOW + 1), (pitch, pitch, 2**64 // _WINDOW - pitch)
+    return on.tensor_map(address, sizes, strides, (BOX, BOX, 1, 1))

@@ -3,9 +3,8 @@
 from functools import cache
 
 import torch
-from torch import Tensor
 
-from hf_moe.kernels.cuda.launch import Kernel, Launches, ceil_div, gpu_of, instance
+from hf_moe.kernels.cuda.launch import Buffer, Kernel, Launches, ceil_div, instance
 
 _TILE = 64
 
@@ -21,13 +20,13 @@ def _weight_gradient(dtype: torch.dtype, out: torch.dtype) -> Kernel:
 
 
 def linear(
-    x: Tensor, weight: Tensor, strides: tuple[int, ...], bias: Tensor | None, offsets: Tensor, out: Tensor
+    x: Buffer, weight: Buffer, strides: tuple[int, ...], bias: Buffer | None, offsets: Buffer, out: Buffer
 ) -> Launches:
     blocks = (ceil_div(len(x), _TILE) + len(weight)) * ceil_div(weight.shape[1], _TILE)
-    return _linear(x.dtype)(gpu_of(x), blocks, 256, x, weight, bias, offsets, out, *strides, len(x), *weight.shape)
+    return _linear(x.dtype)(x.gpu, blocks, 256, x, weight, bias, offsets, out, *strides, len(x), *weight.shape)
 
 
-def weight_gradient(a: Tensor, b: Tensor, offsets: Tensor, out: Tensor) -> Launches:
+def weight_gradient(a: Buffer, b: Buffer, offsets: Buffer, out: Buffer) -> Launches:
     num_experts, m, n = out.shape
     blocks = num_experts * ceil_div(m, _TILE) * ceil_div(n, _TILE)
-    return _weight_gradient(a.dtype, out.dtype)(gpu_of(a), blocks, 256, a, b, offsets, out, len(a), m, n)
+    return _weight_gradient(a.dtype, out.dtype)(a.gpu, blocks, 256, a, b, offsets, out, len(a), m, n)

@@ -1,13 +1,15 @@
 """Launching kernels at little cost to the host, which is what bounds small models and generation.
 
-A launcher is a generator: given tensors and settings, it yields the launches that fill some of those tensors, and has
-no other effect. `submit` runs one. Torch's allocator hands out the same addresses step after step, so the launches are
-remembered, and most calls only hand them to the driver again.
+A launcher is a generator: given buffers and settings, it yields the launches that fill some of those buffers. `submit`
+runs one on tensors. Torch's allocator hands out the same addresses step after step, so the launches are remembered,
+and most calls only hand them to the driver again.
 """
 
 import math
 import struct
 from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -31,15 +33,33 @@ _MOST_REMEMBERED = 4096
 _remembered: dict[Hashable, list[Launch]] = {}
 
 
-def submit(launcher: Callable[..., Launches], first: Tensor, *rest: object) -> None:
-    """Queue `launcher(first, *rest)` on torch's current stream. It may look at tensors' addresses, shapes and dtypes."""
-    on = gpu_of(first)
-    seen = [(a.data_ptr(), a.shape, a.dtype) if isinstance(a, Tensor) else a for a in (first, *rest)]
+@dataclass(slots=True)
+class Buffer:
+    """All that a launcher may know of a contiguous tensor."""
+
+    gpu: Gpu
+    address: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+def submit(launcher: Callable[..., Launches], *arguments: Any) -> None:
+    """Queue a launcher's launches on torch's current stream. The first argument is a tensor; each becomes a buffer."""
+    on = driver.gpu(arguments[0].get_device())
+    seen = [(a.data_ptr(), a.shape, a.dtype) if isinstance(a, Tensor) else a for a in arguments]
     key = (launcher, on, on.stream(), *seen)
     if (launches := _remembered.get(key)) is None:
         if len(_remembered) >= _MOST_REMEMBERED:
             _remembered.clear()
-        launches = _remembered[key] = list(launcher(first, *rest))
+        buffers = [a if a is facts else Buffer(on, *facts) for a, facts in zip(arguments, seen, strict=True)]
+        launches = _remembered[key] = list(launcher(*buffers))
     on.run(launches)
 
 
@@ -47,7 +67,7 @@ class Kernel:
     """A kernel in csrc/, compiled and loaded when a device first needs it.
 
     `layout` is its Params struct in the notation of the `struct` module. A call gives those fields in order, with
-    tensors, addresses or None for the pointers, and yields the launch.
+    buffers, addresses or None for the pointers, and yields the launch.
     """
 
     def __init__(self, name: str, header: str, kernel: str, layout: str, cluster: int = 1) -> None:
@@ -67,14 +87,8 @@ class Kernel:
         if on not in self._functions:
             self._functions[on] = on.load(self.defines, shared)
         if blocks:
-            params = self._params.pack(
-                *[f.data_ptr() if isinstance(f, Tensor) else 0 if f is None else f for f in fields]
-            )
+            params = self._params.pack(*[f.address if type(f) is Buffer else 0 if f is None else f for f in fields])
             yield on.prepare(self._functions[on], params, (blocks, layers), threads, shared, self._cluster)
-
-
-def gpu_of(tensor: Tensor) -> Gpu:
-    return driver.gpu(tensor.get_device())
 
 
 def instance(template: str, *arguments: object) -> str:
@@ -96,16 +110,15 @@ def aligned(tensor: Any) -> Any:
 
 
 class Workspace:
-    """Temporary tensors in one allocation. A launcher cuts it up, which costs nothing once it is remembered."""
+    """Temporary buffers, given by shape and dtype, in one allocation."""
 
     def __init__(self, *layout: tuple[tuple[int, ...], torch.dtype]) -> None:
-        self._layout = layout
-        self._sizes = [ceil_div(math.prod(shape) * dtype.itemsize, 256) * 256 for shape, dtype in layout]
-        self._bytes = sum(self._sizes)
+        sizes = (ceil_div(math.prod(shape) * dtype.itemsize, 256) * 256 for shape, dtype in layout)
+        *starts, self._bytes = accumulate(sizes, initial=0)
+        self._parts = list(zip(starts, layout, strict=True))
 
     def allocate(self, beside: Tensor) -> Tensor:
         return beside.new_empty(self._bytes, dtype=torch.uint8)
 
-    def cut(self, memory: Tensor) -> list[Tensor]:
-        parts = zip(memory.split(self._sizes), self._layout, strict=True)
-        return [part.view(dtype)[: math.prod(shape)].view(shape) for part, (shape, dtype) in parts]
+    def cut(self, memory: Buffer) -> list[Buffer]:
+        return [Buffer(memory.gpu, memory.address + start, *part) for start, part in self._parts]

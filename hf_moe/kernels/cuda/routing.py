@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hf_moe.kernels.cuda.driver import SMALL_SHARED_BYTES
-from hf_moe.kernels.cuda.launch import Kernel, Launches, aligned, ceil_div, gpu_of, instance, submit
+from hf_moe.kernels.cuda.launch import Buffer, Kernel, Launches, aligned, ceil_div, instance, submit
 
 MAX_EXPERTS = 4096  # three counters for each must fit in shared memory
 _SHARED_WORDS = SMALL_SHARED_BYTES // 4
@@ -38,8 +38,8 @@ class PlanAddresses(NamedTuple):
     busiest: int
 
     @classmethod
-    def of(cls, plan: Tensor, size: int, num_experts: int) -> "PlanAddresses":
-        start, step = plan.data_ptr(), 4 * size
+    def of(cls, plan: Buffer, size: int, num_experts: int) -> "PlanAddresses":
+        start, step = plan.address, 4 * size
         return cls(start, start + step, start + 2 * step, start + 3 * step, start + 3 * step + 4 * (num_experts + 1))
 
 
@@ -68,16 +68,16 @@ def drop(index: Tensor, num_experts: int, capacity: int, device_capacity: Tensor
 
 
 def rank(
-    index: Tensor,
-    histograms: Tensor | None,
-    out: Tensor,
+    index: Buffer,
+    histograms: Buffer | None,
+    out: Buffer,
     kernel: str,
     num_experts: int,
     capacity: int = 0,
-    device_capacity: Tensor | None = None,
+    device_capacity: Buffer | None = None,
     by_choice: bool = False,
 ) -> Launches:
-    on, size, buckets = gpu_of(index), index.numel() or 1, num_experts + 1
+    on, size, buckets = index.gpu, index.size or 1, num_experts + 1
     warps = min(32, _SHARED_WORDS // buckets - 2)
     threads = 32 * warps
     span = threads * ceil_div(size, _SORTING_BLOCKS * threads)
@@ -95,9 +95,9 @@ def logits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return out
 
 
-def _logits(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> Launches:
+def _logits(x: Buffer, weight: Buffer, bias: Buffer | None, out: Buffer) -> Launches:
     kernel = _projection(x.dtype, weight.dtype)
-    return kernel(gpu_of(x), ceil_div(out.numel(), 4), 128, x, weight, bias, out, len(x), *weight.shape)
+    return kernel(x.gpu, ceil_div(out.size, 4), 128, x, weight, bias, out, len(x), *weight.shape)
 
 
 def top_k(logits: Tensor, k: int, normalize: bool, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -112,17 +112,17 @@ def top_k(logits: Tensor, k: int, normalize: bool, mask: Tensor | None) -> tuple
 
 
 def _top_k(
-    logits: Tensor,
-    mask: Tensor | None,
-    index: Tensor,
-    weights: Tensor,
-    totals: Tensor,
+    logits: Buffer,
+    mask: Buffer | None,
+    index: Buffer,
+    weights: Buffer,
+    totals: Buffer,
     normalize: bool,
     blocks: int,
     warps: int,
 ) -> Launches:
     fields = (logits, mask, index, weights, totals, *logits.shape, index.shape[1], normalize)
-    return _TOP_K(gpu_of(logits), blocks, 32 * warps, *fields, shared=4 * warps * totals.shape[-1])
+    return _TOP_K(logits.gpu, blocks, 32 * warps, *fields, shared=4 * warps * totals.shape[-1])
 
 
 def top_k_gradient(
@@ -134,7 +134,7 @@ def top_k_gradient(
 
 
 def _top_k_gradient(
-    logits: Tensor, index: Tensor, d_weights: Tensor | None, d_totals: Tensor | None, d_logits: Tensor, normalize: bool
+    logits: Buffer, index: Buffer, d_weights: Buffer | None, d_totals: Buffer | None, d_logits: Buffer, normalize: bool
 ) -> Launches:
     fields = (logits, index, d_weights, d_totals, d_logits, *logits.shape, index.shape[1], normalize)
-    return _TOP_K_GRADIENT(gpu_of(logits), ceil_div(len(logits), 8), 256, *fields)
+    return _TOP_K_GRADIENT(logits.gpu, ceil_div(len(logits), 8), 256, *fields)
