@@ -1,5 +1,6 @@
 """`MoELayer`: route, dispatch, compute, combine."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,6 +15,15 @@ from hf_moe.layers.steps import call_after_steps
 from hf_moe.parallel import Exchange, Schedule
 
 
+@dataclass
+class _Call:
+    """What a layer keeps of its last call."""
+
+    routing: Routing
+    has_graph: bool
+    counted: bool = False
+
+
 class MoELayer(nn.Module):
     """A mixture of experts, for any PyTorch model.
 
@@ -26,15 +36,10 @@ class MoELayer(nn.Module):
             among all ranks', in rank order.
         schedule: How the ranks of `group` exchange tokens.
         shared_expert: A module that every token passes through, whose output is added.
-
-    Attributes:
-        routing: The last call's `Routing`, which `moe_losses` reads. Each call replaces it.
     """
 
-    routing: Routing | None
+    _last: _Call | None
     _relay: GradientRelay
-    _has_graph: bool
-    _counted: bool
     _step_counts: Tensor | None
 
     def __init__(
@@ -58,6 +63,11 @@ class MoELayer(nn.Module):
         self.__dict__.update(_fresh_state())
 
     @property
+    def routing(self) -> Routing | None:
+        """The last call's decision, which `moe_losses` reads."""
+        return None if self._last is None else self._last.routing
+
+    @property
     def num_experts(self) -> int:
         """E, over all ranks."""
         if isinstance(router := self.router, Router):
@@ -66,7 +76,8 @@ class MoELayer(nn.Module):
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """Map tokens (..., H) to (..., output width). Tokens that are zero in `mask` (...) reach no routed expert."""
-        tokens = x.reshape(-1, x.shape[-1])
+        *leading, width = x.shape
+        tokens = x.reshape(-1, width)
         if mask is not None:
             if mask.shape != x.shape[:-1]:
                 raise ValueError(
@@ -74,12 +85,15 @@ class MoELayer(nn.Module):
                 )
             mask = mask.reshape(-1).bool()
 
-        router, experts, num_experts = self.router, self.experts, self.num_experts
-        routing = router(tokens, mask) if isinstance(router, Router) else router(tokens)
+        router, experts = self.router, self.experts
+        if isinstance(router, Router):
+            routing, num_experts = router(tokens, mask), router.num_experts
+        else:
+            routing, num_experts = router(tokens), self.num_experts
+            if mask is not None and isinstance(routing, Routing):
+                raise TypeError(f"{type(router).__name__} returns a Routing without seeing the mask. Subclass Router.")
         if not isinstance(routing, Routing):
             routing = adapt(routing, len(tokens), mask, num_experts)
-        elif mask is not None and not isinstance(router, Router):
-            raise TypeError(f"{type(router).__name__} returns a Routing without seeing the mask. Subclass Router.")
         if self.exchange is None:
             check_num_experts(num_experts, experts.num_experts)
             y = experts(tokens, routing.index, routing.weights)
@@ -91,26 +105,27 @@ class MoELayer(nn.Module):
         if recomputing():
             y = self._relay.deliver(y, routing)
         else:
-            self.routing, self._has_graph, self._counted = routing, torch.is_grad_enabled(), False
-        return y.reshape(*x.shape[:-1], y.shape[-1])
+            # nn.Module's own setattr is slow enough to show in generation.
+            object.__setattr__(self, "_last", _Call(routing, torch.is_grad_enabled()))
+        return y.reshape(*leading, y.shape[-1])
 
     def routing_for_losses(self) -> Routing:
         """The last call's routing, in a form that passes gradients on even under reentrant checkpointing."""
-        if self.routing is None:
-            raise RuntimeError("This MoELayer has not been called yet. Run the model first.")
-        if not self._has_graph and self.training and torch.is_grad_enabled():
-            self.routing, self._has_graph = self._relay.stand_in(self.routing), True
-        return self.routing
+        call = self._last_call()
+        if not call.has_graph and self.training and torch.is_grad_enabled():
+            call.routing, call.has_graph = self._relay.stand_in(call.routing), True
+        return call.routing
 
     def step_counts(self) -> Tensor:
         """(E,): the assignments in the last call, and in those that were asked about since the last optimiser step."""
-        counts = RouterTotals(self.routing_for_losses().totals.detach()).counts
+        call = self._last_call()
+        counts = RouterTotals(call.routing.totals.detach()).counts
         if self._step_counts is None:
             call_after_steps(self)
             self._step_counts = counts
-        elif not self._counted:
+        elif not call.counted:
             self._step_counts = self._step_counts + counts
-        self._counted = True
+        call.counted = True
         return self._step_counts
 
     def end_step(self) -> None:
@@ -119,9 +134,14 @@ class MoELayer(nn.Module):
         if isinstance(self.router, Router):
             self.router.end_step()
 
+    def _last_call(self) -> _Call:
+        if self._last is None:
+            raise RuntimeError("This MoELayer has not been called yet. Run the model first.")
+        return self._last
+
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | _fresh_state()  # tensors inside a graph cannot be copied
 
 
 def _fresh_state() -> dict[str, Any]:
-    return {"routing": None, "_relay": GradientRelay(), "_has_graph": False, "_counted": False, "_step_counts": None}
+    return {"_last": None, "_relay": GradientRelay(), "_step_counts": None}

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hf_moe.config import check_choice
-from hf_moe.kernels import RouterTotals
+from hf_moe.kernels import RouterTotals, router_logits
 from hf_moe.layers.routing import Routing, balance_loss, count
-from hf_moe.layers.top_k import TopKRouter, precise_linear
+from hf_moe.layers.top_k import TopKRouter
 
 
 class SigmoidRouter(TopKRouter):
@@ -30,7 +30,7 @@ class SwitchRouter(TopKRouter):
         super().__init__(hidden_size, num_experts, 1, normalize=normalize, jitter=jitter, **options)
 
     def logits(self, x: Tensor) -> Tensor:
-        logits = precise_linear(x, self.weight, self.bias)
+        logits = router_logits(x, self.weight, self.bias)
         if self.jitter and self.training:
             logits = logits + torch.empty_like(logits).uniform_(-self.jitter, self.jitter)
         return logits
@@ -57,7 +57,7 @@ class NoisyTopKRouter(TopKRouter):
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Routing:
         noisy = clean = self.logits(x)
         if self.training:
-            spread = functional.softplus(precise_linear(x, self.noise_weight)) + 0.01
+            spread = functional.softplus(router_logits(x, self.noise_weight)) + 0.01
             noisy = clean + spread * torch.randn_like(clean)
         routing = self.choose(noisy, mask)
 

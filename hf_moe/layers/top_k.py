@@ -5,10 +5,9 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from hf_moe.config import check_choice, check_integer, check_number, check_top_k
-from hf_moe.kernels import RouterTotals, drop_overflow, softmax_top_k
+from hf_moe.kernels import RouterTotals, drop_overflow, router_logits, softmax_top_k
 from hf_moe.layers.recompute import recomputing
 from hf_moe.layers.routing import Router, Routing
 from hf_moe.layers.steps import call_after_steps, sum_over_ranks
@@ -85,10 +84,10 @@ class TopKRouter(Router):
         """Map tokens (T, H) to logits (T, E)."""
         if self.jitter and self.training:
             x = x * torch.empty_like(x, dtype=torch.float32).uniform_(1 - self.jitter, 1 + self.jitter)
-        return precise_linear(x, self.weight, self.bias)
+        return router_logits(x, self.weight, self.bias)
 
     def choose(self, logits: Tensor, mask: Tensor | None) -> Routing:
-        if self.balance_bias is None:
+        if not self.bias_update_rate:
             return Routing(*softmax_top_k(logits, self.top_k, self.normalize, mask))
         return self._choose_unfused(logits.log_softmax(-1), logits, mask)
 
@@ -152,12 +151,3 @@ class TopKRouter(Router):
         if before is not None and self.balance_bias is not None and self.balance_bias.dtype != before.dtype:
             self.balance_bias = before.to(self.balance_bias.device)
         return self
-
-
-def precise_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """A linear map in float32 or better, also under autocast, so that close scores stay distinct."""
-    if torch.is_autocast_enabled(x.device.type):
-        with torch.autocast(x.device.type, enabled=False):
-            return precise_linear(x, weight, bias)
-    dtype = torch.promote_types(x.dtype, torch.float32)
-    return functional.linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
