@@ -79,7 +79,7 @@ def measure(name: str, kinds: list[str]) -> dict[str, dict[str, float]]:
             figures[kind]["step_ms"] = race({kind: steps.pop(kind)}, rounds=2, seconds=0)[kind]
             models[kind].bfloat16()
             gc.collect()
-    for kind, milliseconds in race(steps, rounds=7, seconds=0.2).items():
+    for kind, milliseconds in race(steps, rounds=7, seconds=0).items():
         figures[kind]["step_ms"] = milliseconds
     steps.clear()
 

@@ -14,6 +14,8 @@ def race(contenders: Mapping[str, Callable[[], object]], rounds: int, seconds: f
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for turn in range(rounds):
         for name in random.Random(turn).sample(list(contenders), len(contenders)):
+            # The clock follows the power drawn, with a lag. A lead-in keeps one contender's from helping the next.
+            _time(contenders[name], calls[name] // 2)
             samples[name].append(_time(contenders[name], calls[name]))
     return {name: 1e3 * statistics.median(times) for name, times in samples.items()}
 
@@ -24,4 +26,4 @@ def _time(run: Callable[[], object], calls: int) -> float:
     for _ in range(calls):
         run()
     torch.cuda.synchronize()
-    return (time.perf_counter() - start) / calls
+    return (time.perf_counter() - start) / max(calls, 1)

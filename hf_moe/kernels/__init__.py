@@ -7,6 +7,7 @@ from hf_moe.kernels.backend import use_kernels
 from hf_moe.kernels.cuda.compiler import set_kernel_cache
 from hf_moe.kernels.ffn import expert_ffn
 from hf_moe.kernels.grouped import grouped_matmul
+from hf_moe.kernels.mixing import mix_activations
 from hf_moe.kernels.permute import gather, scatter
 from hf_moe.kernels.routing import check_index, drop_overflow, router_logits, softmax_top_k, sort_by_expert
 from hf_moe.kernels.twins import ACTIVATIONS, activate
@@ -23,6 +24,7 @@ __all__ = [
     "expert_ffn",
     "gather",
     "grouped_matmul",
+    "mix_activations",
     "router_logits",
     "scatter",
     "set_kernel_cache",

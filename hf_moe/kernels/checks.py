@@ -5,6 +5,8 @@ from torch import Tensor
 
 from hf_moe.kernels.backend import compute_dtype
 from hf_moe.kernels.cuda.routing import MAX_EXPERTS
+from hf_moe.kernels.twins import ACTIVATIONS
+from hf_moe.kernels.types import Activation
 
 
 def check_shape(name: str, tensor: Tensor | None, legend: str, shape: tuple[int, ...], beside: Tensor) -> None:
@@ -37,6 +39,16 @@ def check_assignments(index: Tensor, num_experts: int) -> None:
 def check_num_experts(num_experts: int) -> None:
     if not 1 <= num_experts <= MAX_EXPERTS:
         raise ValueError(f"One layer takes 1 to {MAX_EXPERTS} experts, not {num_experts}.")
+
+
+def check_activation(activation: Activation, wide: int, inner: int) -> None:
+    """`activation` can take `wide` numbers to `inner`."""
+    if callable(activation):
+        return
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"activation={activation!r} is unknown. Use one of {list(ACTIVATIONS)}, or a function.")
+    if wide not in (inner, 2 * inner):
+        raise ValueError(f"up makes {wide} numbers, but down takes {inner}. It must make as many, or twice if gated.")
 
 
 def common_dtype(x: Tensor, *parameters: Tensor | None) -> torch.dtype:

@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from hf_moe.kernels import twins
 from hf_moe.kernels.backend import HALF, backend_for
-from hf_moe.kernels.checks import check_assignments, check_axes, check_shape, common_dtype
+from hf_moe.kernels.checks import check_activation, check_assignments, check_axes, check_shape, common_dtype
 from hf_moe.kernels.cuda import few_tokens, ffn, routing
 from hf_moe.kernels.grouped import grouped_matmul
 from hf_moe.kernels.opaque import opaque
@@ -78,15 +78,7 @@ def _check(
     check_axes("down", down, "(E, H, I)")
     (tokens, hidden), (num_experts, _, inner), wide = x.shape, down.shape, up.shape[1]
     check_assignments(index, num_experts)
-    if not callable(activation):
-        if activation not in twins.ACTIVATIONS:
-            raise ValueError(
-                f"activation={activation!r} is unknown. Use one of {list(twins.ACTIVATIONS)}, or a function."
-            )
-        if wide not in (inner, 2 * inner):
-            raise ValueError(
-                f"up makes {wide} numbers, but down takes {inner}. It must make as many, or twice if gated."
-            )
+    check_activation(activation, wide, inner)
     check_shape("index", index, "(T, k)", (tokens, index.shape[1]), x)
     check_shape("weights", weights, "(T, k)", index.shape, x)
     check_shape("up", up, "(E, I or 2I, H)", (num_experts, wide, hidden), x)

@@ -15,7 +15,7 @@ from hf_moe.kernels.cuda.rows import sum_rows
 from hf_moe.kernels.opaque import opaque
 
 # Multiply-adds for each expert above which a cuBLAS call apiece, and the wait for the offsets, beat the general kernel.
-_CUBLAS_FROM = {2: 2**27, 4: 2**28}  # by bytes per number
+_CUBLAS_FROM = {2: 2**30, 4: 2**31}  # by bytes per number
 
 
 def grouped_matmul(rows: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None = None) -> Tensor:

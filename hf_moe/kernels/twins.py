@@ -28,6 +28,13 @@ def activate(h: Tensor, activation: Activation, width: int) -> Tensor:
     return ACTIVATIONS[activation](gate) * up
 
 
+def mix_activations(
+    shared: Tensor, delta: Tensor, weights: Tensor, activation: Activation, width: int
+) -> tuple[Tensor, Tensor]:
+    weighted = activate(shared[:, None] + delta, activation, width).to(delta.dtype) * weights[..., None].to(delta.dtype)
+    return weighted, weighted.sum(1, dtype=delta.dtype)
+
+
 def router_logits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if torch.is_autocast_enabled(x.device.type):
         with torch.autocast(x.device.type, enabled=False):

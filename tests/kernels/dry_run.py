@@ -3,7 +3,7 @@
 from contextlib import contextmanager
 from unittest import mock
 
-from hf_moe.kernels import ffn, grouped, permute, routing
+from hf_moe.kernels import ffn, grouped, mixing, permute, routing
 from hf_moe.kernels.cuda import driver
 
 
@@ -39,6 +39,7 @@ def dry_run(backend):
         mock.patch("torch.cuda.is_current_stream_capturing", lambda: False),
         mock.patch.object(ffn, "backend_for", lambda _: backend),
         mock.patch.object(grouped, "backend_for", lambda _: backend),
+        mock.patch.object(mixing, "backend_for", lambda _: backend),
         mock.patch.object(permute, "backend_for", lambda _: backend),
         mock.patch.object(routing, "backend_for", lambda _: backend),
     ):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from hf_moe import set_kernel_cache
-from hf_moe.kernels import drop_overflow, grouped_matmul, router_logits, scatter, softmax_top_k, sort_by_expert
+from hf_moe.kernels import drop_overflow, grouped_matmul, mix_activations, router_logits, scatter, softmax_top_k, sort_by_expert
 from hf_moe.kernels.cuda import compiler
 from hf_moe.resources import resource
 from tests.kernels.cases import make
@@ -32,6 +32,7 @@ def kernels_of(backend):
             router_logits(torch.zeros(1, 8), torch.zeros(2, 8))
         rows, weight = torch.zeros(3, 6, requires_grad=True), torch.zeros(1, 7, 6, requires_grad=True)
         grouped_matmul(rows, weight, torch.tensor([0, 3])).sum().backward()
+        mix_activations(torch.zeros(3, 16), torch.zeros(3, 6, 16).half(), rows, "silu", 8)[1].sum().backward()
         index, weights, _ = softmax_top_k(rows, 2, True)
         weights.sum().backward()
         scatter(rows, sort_by_expert(drop_overflow(index, 6, 1), 6))
