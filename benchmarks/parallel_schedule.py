@@ -40,7 +40,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=4)
     parser.add_argument("--mbit", type=int, nargs="+", default=[500, 1000, 4000], help="rates of the shared link")
-    parser.add_argument("--tokens", type=int, default=4096, help="on each rank")
+    parser.add_argument("--tokens", type=int, default=2048, help="on each rank")
     parser.add_argument("--experts", type=int, default=2, help="on each rank")
     parser.add_argument("--hidden", type=int, default=256)
     parser.add_argument("--intermediate", type=int, default=512)
