@@ -1,14 +1,14 @@
 """Feed-forward experts in the layout of Transformers' own MoE models, and the dense MLP of the same form."""
 
 from collections.abc import Callable
-from typing import cast
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from hf_moe.config import check_integer
-from hf_moe.kernels import ACTIVATIONS, expert_ffn
+from hf_moe.kernels import ACTIVATIONS, Activation, activate, expert_ffn
 from hf_moe.layers.experts import Experts
 
 
@@ -56,14 +56,11 @@ class _FeedForwardWeights(nn.Module):
         return getattr(self, f"{self.up_name}_bias")
 
     @property
-    def nonlinearity(self) -> Callable[[Tensor], Tensor]:
-        return cast(Callable, ACTIVATIONS[self.activation]) if isinstance(self.activation, str) else self.activation
-
-    def activate(self, h: Tensor) -> Tensor:
-        if not self.gated:
-            return self.nonlinearity(h)
-        gate, value = h.chunk(2, dim=-1)
-        return self.nonlinearity(gate) * value
+    def kernel_activation(self) -> Activation:
+        """The activation as the kernels take it: a name, or a function of the whole pre-activation."""
+        if self.gated and callable(self.activation):
+            return partial(_gate, self.activation)
+        return self.activation
 
     def reset_parameters(self) -> None:
         init_like_linear(self.up, self.up_bias)
@@ -93,7 +90,7 @@ class FeedForward(_FeedForwardWeights):
         super().__init__((), hidden_size, intermediate_size, activation, gated, bias, device, dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        a = self.activate(functional.linear(x, self.up, self.up_bias))
+        a = activate(functional.linear(x, self.up, self.up_bias), self.kernel_activation, self.intermediate_size)
         return functional.linear(a, self.down_proj, self.down_proj_bias)
 
 
@@ -125,7 +122,7 @@ class FeedForwardExperts(_FeedForwardWeights, Experts):
         return self.down_proj.shape[0]
 
     def forward(self, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
-        activation = self.activate if callable(self.activation) else self.activation
+        activation = self.kernel_activation
         return expert_ffn(
             x, index, weights, self.up, self.down_proj, self.up_bias, self.down_proj_bias, activation=activation
         )
@@ -140,3 +137,8 @@ def init_like_linear(weight: Tensor, bias: Tensor | None = None) -> None:
     for tensor in (weight, bias):
         if tensor is not None:
             nn.init.uniform_(tensor, -bound, bound)
+
+
+def _gate(nonlinearity: Callable[[Tensor], Tensor], h: Tensor) -> Tensor:
+    gate, value = h.chunk(2, dim=-1)
+    return nonlinearity(gate) * value

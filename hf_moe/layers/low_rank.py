@@ -1,14 +1,15 @@
 """Experts that are low-rank deltas on one shared, frozen MLP."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
 from hf_moe.config import check_integer
-from hf_moe.kernels import gather, grouped_matmul, scatter, sort_by_expert
+from hf_moe.kernels import Plan, gather, grouped_matmul, mix_activations, scatter, sort_by_expert
+from hf_moe.kernels.backend import compute_dtype
 from hf_moe.layers.experts import Experts
 from hf_moe.layers.feed_forward import FeedForward, FeedForwardExperts, init_like_linear
 
@@ -48,27 +49,20 @@ class LowRankExperts(Experts):
             nn.init.zeros_(b)
 
     def forward(self, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
-        base = self.base
-        # Gate and value stay apart, because elementwise kernels are slower on the halves of one tensor.
-        biases = [None] * 2 if base.up_bias is None else base.up_bias.split(base.intermediate_size)
-        ups = zip(base.up.split(base.intermediate_size), biases, strict=False)
-        shared = [functional.linear(x, weight, bias) for weight, bias in ups]
-        dtype = shared[0].dtype
-        weights = weights.where((index >= 0) & (index < self.num_experts), 0).to(dtype)
-        tokens, up_a, up_b = x.to(dtype), self.up_a.to(dtype), self.up_b.to(dtype).chunk(len(shared), dim=1)
-        h = [
-            _add_delta(half, tokens, up_a, b, expert)
-            for half, b in zip(shared, up_b, strict=True)
-            for expert in index.split(1, dim=1)
-        ]
-
-        # Only h is kept for backward. The activations, which are as large again, are cheap to make twice.
-        tensors = (index, weights, self.down_a.to(dtype), self.down_b.to(dtype), *h)
-        if torch.is_grad_enabled():
-            mixed, y = checkpoint(_mix, base.nonlinearity, *tensors, use_reentrant=False, preserve_rng_state=False)
+        base, (num_experts, rank, _) = self.base, self.up_a.shape
+        tokens = x.to(compute_dtype(x))
+        weights = weights.where((index >= 0) & (index < num_experts), 0)
+        if num_experts * rank <= MAX_UNSORTED_RANKS:
+            owner = torch.arange(num_experts, device=x.device)[:, None].expand(-1, rank).flatten()
+            deltas = partial(_masked_deltas, owner == index[..., None])
         else:
-            mixed, y = _mix(base.nonlinearity, *tensors)
-        y = y.addmm(mixed, base.down_proj.T)
+            deltas = partial(_sorted_deltas, sort_by_expert(index.reshape(-1, 1), num_experts), index.shape[1])
+
+        # The base's two products run once a token: up before the choices part, and down after they are summed.
+        shared = functional.linear(tokens, base.up, base.up_bias)
+        up_deltas = deltas(tokens[:, None], self.up_a, self.up_b)
+        weighted, mixed = mix_activations(shared, up_deltas, weights, base.kernel_activation, base.intermediate_size)
+        y = deltas(weighted, self.down_a, self.down_b).sum(1, dtype=mixed.dtype).addmm(mixed, base.down_proj.T)
         if base.down_proj_bias is not None:
             y = y + weights.sum(1, keepdim=True) * base.down_proj_bias
         return y.to(x.dtype)
@@ -89,30 +83,15 @@ class LowRankExperts(Experts):
         return f"num_experts={self.num_experts}, rank={self.up_a.shape[1]}"
 
 
-def _mix(
-    nonlinearity: Callable[[Tensor], Tensor], index: Tensor, weights: Tensor, a: Tensor, b: Tensor, *h: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Return the weighted sum of the choices' activations (T, I), and that of their down-projections' deltas (T, H).
-
-    `h` is each choice's pre-activation and then, if the MLP is gated, each choice's value.
-    """
-    top_k = index.shape[1]
-    mixed, y = None, b.new_zeros(len(index), b.shape[1])
-    for j, (expert, weight) in enumerate(zip(index.split(1, dim=1), weights.split(1, dim=1), strict=True)):
-        activation = nonlinearity(h[j]) * h[top_k + j] if len(h) > top_k else nonlinearity(h[j])
-        y = _add_delta(y, activation, a, b, expert, weight)
-        mixed = activation * weight if mixed is None else mixed.addcmul(activation, weight)
-    assert mixed is not None
-    return mixed, y
+def _masked_deltas(chosen: Tensor, x: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """Map `x` (T, 1 or k, in) to `b[e] @ a[e] @ x` (T, k, out), for the e whose ranks are `chosen` (T, k, E * r)."""
+    narrow = functional.linear(x, a.flatten(0, 1).to(x.dtype)).where(chosen, 0)
+    return functional.linear(narrow, b.transpose(0, 1).flatten(1).to(x.dtype))
 
 
-def _add_delta(total: Tensor, x: Tensor, a: Tensor, b: Tensor, expert: Tensor, weight: Tensor | None = None) -> Tensor:
-    """Add `weight[t] * b[e] @ a[e] @ x[t]` to `total[t]`, where e is `expert[t]`. Both are (T, 1)."""
-    num_experts, rank, _ = a.shape
-    if num_experts * rank > MAX_UNSORTED_RANKS:
-        plan = sort_by_expert(expert, num_experts)
-        narrow = grouped_matmul(scatter(x, plan), a, plan.offsets)
-        return total + gather(grouped_matmul(narrow, b, plan.offsets), plan, weight)
-    owner = torch.arange(num_experts * rank, device=x.device) // rank
-    narrow = functional.linear(x, a.flatten(0, 1)).where(owner == expert, 0)
-    return total.addmm(narrow if weight is None else narrow * weight, b.transpose(0, 1).flatten(1).T)
+def _sorted_deltas(plan: Plan, top_k: int, x: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """The same, by a `plan` in which each of the T * k assignments is a token of its own."""
+    rows = scatter(x.expand(-1, top_k, -1).flatten(0, 1), plan)
+    for factor in (a, b):
+        rows = grouped_matmul(rows, factor.to(x.dtype), plan.offsets)
+    return gather(rows, plan).unflatten(0, (len(x), top_k))

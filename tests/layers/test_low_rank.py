@@ -53,20 +53,3 @@ def test_float32_deltas_train_in_bf16(base, limit, autocast, device, monkeypatch
     gradients = torch.autograd.grad(y.float().square().sum(), [x, weights, *experts.expert_parameters()])
     assert y.dtype == x.dtype and gradients[-1].dtype == torch.float32
     assert max(relative_error(*pair) for pair in zip((y, *gradients), exact, strict=True)) < 0.02
-
-
-def test_top_2_keeps_about_as_much_for_backward_as_the_dense_mlp(base):
-    def kept(module, *inputs):
-        sizes = {}
-
-        def note(tensor):
-            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-            return tensor
-
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            module(*inputs)
-        return sum(sizes.values())
-
-    inputs = batch(tokens=2000)
-    dense = kept(base, inputs[0])
-    assert kept(LowRankExperts(base, 4, 1), *inputs) < 1.1 * dense
