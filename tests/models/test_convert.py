@@ -48,7 +48,7 @@ def test_pretrained_model_keeps_its_logits_and_its_greedy_text(name):
         return model(**batch).logits, model.generate(**batch, max_new_tokens=8, do_sample=False)
 
     dense_logits, dense_text = run()
-    convert_to_moe(model, MoEConfig())
+    convert_to_moe(model, MoEConfig(num_experts=4))
     logits, text = run()
     assert (logits - dense_logits).abs().max() < 1e-4 * dense_logits.abs().max()
     assert torch.equal(text, dense_text)
