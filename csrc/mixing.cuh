@@ -30,7 +30,8 @@ template <class T, class Activation, int PARTS> struct Mix {
         const float weight = p.weights[row];
         Floats<8> h[PARTS], a;
 #pragma unroll
-        for (int part = 0; part < PARTS; ++part) h[part] = Floats<8>::load(p.delta + (row * PARTS + part) * p.n + column);
+        for (int part = 0; part < PARTS; ++part)
+          h[part] = Floats<8>::load(p.delta + (row * PARTS + part) * p.n + column);
 #pragma unroll
         for (int part = 0; part < PARTS; ++part) {
           h[part].add(shared[part], 1.f);

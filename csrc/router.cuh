@@ -19,7 +19,8 @@ template <class In, class Weight> struct Logits {
 
   static void run(const Params& p) {
     take_turn();
-    const int logit = blockIdx.x * (THREADS / 32) + threadIdx.x / 32, token = logit / p.experts, expert = logit % p.experts;
+    const int logit = blockIdx.x * (THREADS / 32) + threadIdx.x / 32;
+    const int token = logit / p.experts, expert = logit % p.experts;
     if (token >= p.tokens) return;
     const float sum = lane_sum(partial_dot<32>(p.x + i64(token) * p.width, p.weight + i64(expert) * p.width, p.width));
     if (lane_id() == 0) p.out[logit] = sum + (p.bias ? widen(p.bias[expert]) : 0.f);

@@ -145,7 +145,8 @@ template <class Index> struct Drop : Assignments<Index> {
 
   static void run(const typename Base::Params& p) {
     Base::rank(p, [](int*) {}, [&](int assignment, int bucket, int rank) {
-      static_cast<Index*>(p.out)[assignment] = rank < (p.capacity ? *p.capacity : p.fixed_capacity) ? bucket : p.experts;
+      const i64 capacity = p.capacity ? *p.capacity : p.fixed_capacity;
+      static_cast<Index*>(p.out)[assignment] = rank < capacity ? bucket : p.experts;
     });
   }
 };

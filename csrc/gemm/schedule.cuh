@@ -71,7 +71,8 @@ template <int COLUMNS> struct WeightSchedule {
     ++round;
     const int expert = p.busiest ? p.busiest[rank / p.splits] : rank / p.splits, split = rank % p.splits;
     const Span rows = Span::of(p.offsets, expert, p.rows);
-    const int run = ceil_div(rows.end - rows.begin, p.splits * BOX) * BOX, begin = min(rows.begin + split * run, rows.end);
-    return place<COLUMNS>(expert * p.splits + split, pair - rank * each, m, across, {begin, min(begin + run, rows.end)});
+    const int run = ceil_div(rows.end - rows.begin, p.splits * BOX) * BOX;
+    const Span terms = {min(rows.begin + split * run, rows.end), min(rows.begin + (split + 1) * run, rows.end)};
+    return place<COLUMNS>(expert * p.splits + split, pair - rank * each, m, across, terms);
   }
 };

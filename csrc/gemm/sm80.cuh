@@ -36,9 +36,11 @@ template <class Op> struct Sm80 {
     void close() {}
 
     template <bool FLIPPED = false> void put(int output, int first_pair, const u32* w) {
-      const uint4 chunk = FLIPPED ? trade(flip(w[0]), flip(w[1]), flip(w[2]), flip(w[3])) : trade(w[0], w[1], w[2], w[3]);
+      const uint4 chunk =
+          FLIPPED ? trade(flip(w[0]), flip(w[1]), flip(w[2]), flip(w[3])) : trade(w[0], w[1], w[2], w[3]);
       const int down = threadIdx.x / 32 * 16 + lane_id() % 2 * 8, across = 4 * first_pair + lane_id() / 2 % 2 * 8;
-      const int row = box.row + (FLIPPED ? across : down) + lane_id() / 4, column = box.column + (FLIPPED ? down : across);
+      const int row = box.row + (FLIPPED ? across : down) + lane_id() / 4;
+      const int column = box.column + (FLIPPED ? down : across);
       const Matrix& to = p.out[output];
       if (row < box.row_end && column < to.width) *reinterpret_cast<uint4*>(to.at<short>(row, column)) = chunk;
     }
@@ -63,7 +65,8 @@ template <class Op> struct Sm80 {
     for (int term = 0; term < BOX; term += 16) {
       u32 a[2][4], b[4];
 #pragma unroll
-      for (int slab = 0; slab < 2; ++slab) read<Op::A_TRANSPOSED, true>(a[slab], staged(stage, slab), threadIdx.x / 32 * 16, term);
+      for (int slab = 0; slab < 2; ++slab)
+        read<Op::A_TRANSPOSED, true>(a[slab], staged(stage, slab), threadIdx.x / 32 * 16, term);
 #pragma unroll
       for (int n = 0; n < 2 * BOX; n += 16) {
         read<Op::B_TRANSPOSED, false>(b, staged(stage, 2 + n / BOX), n % BOX, term);
@@ -87,7 +90,8 @@ template <class Op> struct Sm80 {
       BoxCopy a[2], b;
       const auto find_a = [&](int step) {
 #pragma unroll
-        for (int slab = 0; slab < 2; ++slab) a[slab].find_rows(Op::a_box(p, tile, step, slab), Op::GATHERS ? p.tokens : nullptr);
+        for (int slab = 0; slab < 2; ++slab)
+          a[slab].find_rows(Op::a_box(p, tile, step, slab), Op::GATHERS ? p.tokens : nullptr);
       };
       const auto load = [&](int step) {
         if (step < steps) {

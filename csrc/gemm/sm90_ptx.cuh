@@ -6,7 +6,9 @@
 struct Barrier {
   u32 address;
 
-  void init(int arrivals) const { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals)); }
+  void init(int arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals));
+  }
 
   void arrive_expecting(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
@@ -19,7 +21,8 @@ struct Barrier {
 
   // Arrives at this barrier's twin in the given block of the cluster.
   void arrive_in(int block) const {
-    asm volatile("{.reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [twin];}"
+    asm volatile("{.reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1; "
+                 "mbarrier.arrive.shared::cluster.b64 _, [twin];}"
                  ::"r"(address), "r"(block) : "memory");
   }
 
@@ -38,11 +41,14 @@ struct Barrier {
 };
 
 inline void publish_barriers_to_cluster() {
-  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;"
+               ::: "memory");
 }
 
 inline void sync_threads(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
-inline void signal_threads(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+inline void signal_threads(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
 
 // True in one lane of a converged warp, the same one each time.
 inline bool elected() {
@@ -51,7 +57,9 @@ inline bool elected() {
   return chosen;
 }
 
-template <int COUNT> inline void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> inline void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
 template <int COUNT> inline void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
 // TMA cuts a box off only at the edge of its tensor, but ours must end where their expert does. So a tensor map has
@@ -110,7 +118,9 @@ template <bool TRANSPOSED> inline u64 describe(u32 address, int slice) {
 
 inline void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int PENDING> inline void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+template <int PENDING> inline void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
 
 // Keeps the compiler from moving a use of the sums across this point, to where wgmma owns them.
 inline void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }

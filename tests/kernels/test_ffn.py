@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.testing._internal.two_tensor import TwoTensor
 
 from hf_moe.kernels import expert_ffn
 from hf_moe.kernels.cuda import launch, tiles
@@ -232,3 +233,10 @@ def test_bad_arguments_are_named(change, error, message):
     case = make("cpu", FP32)
     with pytest.raises(error, match=message):
         expert_ffn(**{"index": case.index, "activation": "silu", **case.leaves, **change})
+
+
+def test_a_tensor_that_only_wraps_others_is_refused():
+    case = make("cpu", BF16)
+    case.leaves["up"] = TwoTensor(case.leaves["up"].detach(), case.leaves["up"].detach())
+    with dry_run("sm90"), pytest.raises(TypeError, match=r"shape \(4, 384, 128\) has no memory of its own"):
+        case.forward()

@@ -42,6 +42,13 @@ class Buffer:
     shape: tuple[int, ...]
     dtype: torch.dtype
 
+    def __post_init__(self) -> None:
+        if not self.address and self.size:
+            raise TypeError(
+                f"A tensor of shape {tuple(self.shape)} has no memory of its own, as a DTensor or a quantised tensor "
+                "has none. The kernels need plain tensors: pass its local or dequantised form."
+            )
+
     def __len__(self) -> int:
         return self.shape[0]
 
