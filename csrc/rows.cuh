@@ -94,7 +94,7 @@ template <class T, class Out, int N, bool ROUTED> struct SumRows {
     Out* out;
     int rows, width;
   };
-  static constexpr int THREADS = 512, BLOCKS_PER_SM = 3, ACROSS = 8, DOWN = THREADS / ACROSS;
+  static constexpr int THREADS = 512, BLOCKS_PER_SM = sizeof(T) == 2 ? 3 : 2, ACROSS = 8, DOWN = THREADS / ACROSS;
 
   static void run(const Params& p) {
     __shared__ Floats<N> partial[DOWN][ACROSS];

@@ -23,7 +23,7 @@ class RecordingGpu:
     def prepare(self, function, *_):
         return function
 
-    def run(self, launches):
+    def launch(self, launches):
         self.launched += launches
 
     def tensor_map(self, *_):

@@ -8,7 +8,15 @@ import pytest
 import torch
 
 from hf_moe import set_kernel_cache
-from hf_moe.kernels import drop_overflow, grouped_matmul, mix_activations, router_logits, scatter, softmax_top_k, sort_by_expert
+from hf_moe.kernels import (
+    drop_overflow,
+    grouped_matmul,
+    mix_activations,
+    router_logits,
+    scatter,
+    softmax_top_k,
+    sort_by_expert,
+)
 from hf_moe.kernels.cuda import compiler
 from hf_moe.resources import resource
 from tests.kernels.cases import make

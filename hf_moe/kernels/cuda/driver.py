@@ -1,8 +1,8 @@
 """The CUDA driver, through cuda-bindings."""
 
 import ctypes
-from collections.abc import Callable, Iterable
-from functools import cache, lru_cache
+from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -12,11 +12,13 @@ from hf_moe.kernels.cuda import compiler
 SMALL_SHARED_BYTES = 64 * 1024  # every kernel may use this much; one that wants more must always want the same
 
 
-class Launch(NamedTuple):
-    arguments: tuple[Any, ...]
-    """Those of cuLaunchKernelEx."""
-    params: ctypes.c_char_p
-    """What they point to."""
+class Geometry(NamedTuple):
+    blocks: int
+    layers: int
+    """The grid's second axis."""
+    threads: int
+    shared_bytes: int
+    cluster: int
 
 
 def architecture(capability: tuple[int, int]) -> str:
@@ -49,14 +51,26 @@ class Gpu:
             self._call(api.cuFuncSetAttribute, function, limit, max(shared_bytes, SMALL_SHARED_BYTES))
         return function
 
-    def prepare(
-        self, function: Any, params: bytes, grid: tuple[int, int], threads: int, shared: int, cluster: int
-    ) -> Launch:
-        config, pointer = _launch_config(self, grid, threads, shared, cluster, self.stream()), ctypes.c_char_p(params)
-        return Launch((config, function, ctypes.addressof(pointer), 0), pointer)
+    def prepare(self, function: Any, geometry: Geometry, params: int) -> tuple[Any, ...]:
+        """A launch on the current stream, for `launch`. `params` is the address of a pointer to the parameters."""
+        api, attributes = self.api, []
+        if self.capability >= (9, 0):  # see await_previous_kernel in common.cuh
+            attributes.append(early := api.CUlaunchAttribute())
+            early.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            early.value.programmaticStreamSerializationAllowed = 1
+        if geometry.cluster > 1:
+            attributes.append(grouped := api.CUlaunchAttribute())
+            grouped.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+            grouped.value.clusterDim.x, grouped.value.clusterDim.y, grouped.value.clusterDim.z = geometry.cluster, 1, 1
+        config = api.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = geometry.blocks, geometry.layers, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = geometry.threads, 1, 1
+        config.sharedMemBytes, config.hStream = geometry.shared_bytes, api.CUstream(self.stream())
+        config.attrs, config.numAttrs = attributes, len(attributes)
+        return config, function, params, 0
 
-    def run(self, launches: Iterable[Launch]) -> None:
-        self._call_each(self.api.cuLaunchKernelEx, [launch.arguments for launch in launches])
+    def launch(self, prepared: list[tuple[Any, ...]]) -> None:
+        self._call_each(self.api.cuLaunchKernelEx, prepared)
 
     def tensor_map(self, address: int, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]) -> bytes:
         """Describe 16-bit numbers to TMA, innermost axis first, to be moved in swizzled boxes. Strides are in bytes."""
@@ -93,25 +107,6 @@ class Gpu:
 
 
 gpu = cache(Gpu)
-
-
-@lru_cache(maxsize=1024)
-def _launch_config(on: Gpu, grid: tuple[int, int], threads: int, shared: int, cluster: int, stream: int) -> Any:
-    api, attributes = on.api, []
-    if on.capability >= (9, 0):  # see await_previous_kernel in common.cuh
-        attributes.append(early := api.CUlaunchAttribute())
-        early.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        early.value.programmaticStreamSerializationAllowed = 1
-    if cluster > 1:
-        attributes.append(grouped := api.CUlaunchAttribute())
-        grouped.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        grouped.value.clusterDim.x, grouped.value.clusterDim.y, grouped.value.clusterDim.z = cluster, 1, 1
-    config = api.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
-    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-    config.sharedMemBytes, config.hStream = shared, api.CUstream(stream)
-    config.attrs, config.numAttrs = attributes, len(attributes)
-    return config
 
 
 def _checked(result: tuple[Any, ...]) -> Any:

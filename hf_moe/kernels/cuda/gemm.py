@@ -1,20 +1,20 @@
 """Launchers for the tensor-core GEMMs of csrc/gemm/. operations.cuh says what each computes."""
 
-import struct
-from functools import cache, lru_cache
+from functools import cache
+from itertools import chain
 from typing import NamedTuple
 
 import torch
 
 from hf_moe.kernels.cuda import tiles
-from hf_moe.kernels.cuda.driver import Gpu
 from hf_moe.kernels.cuda.launch import C_ACTIVATIONS, Buffer, Kernel, Launches, ceil_div, instance
+from hf_moe.kernels.cuda.program import TensorMap
 from hf_moe.kernels.cuda.routing import PlanAddresses
 from hf_moe.kernels.cuda.tiles import BOX
 
 _WINDOW = 2**30
-_MATRIX = struct.Struct("128sPii48x")
-_LAYOUT = f"{_MATRIX.size}s" * 5 + "8P5i44x"
+_LAYOUT = "128sPii48x" * 5 + "8P5i44x"
+_NO_MATRIX = (b"", None, 0, 0)
 _TEMPLATES = {"linear": "Linear", "up": "Up", "down_gradient": "DownGradient", "weight_gradient": "WeightGradient"}
 # Threads, bytes of shared memory, blocks to a multiprocessor, and blocks to a cluster.
 _BLOCKS = {"sm90": (384, 28 * 8192 + 128, 1, 2), "sm80": (128, 12 * 8192, 2, 1)}
@@ -128,7 +128,16 @@ class Gemms:
 
         matrices = [_matrix(operand, mapped=backend == "sm90") for operand in (a, *others)]
         pointers = (plan.offsets, plan.busiest, plan.order, plan.tokens, bias, weights, saved, dots)
-        fields = (*matrices, *[b""] * (5 - len(matrices)), *pointers, experts, size, n, splits, independent)
+        fields = (
+            *chain(*matrices),
+            *_NO_MATRIX * (5 - len(matrices)),
+            *pointers,
+            experts,
+            size,
+            n,
+            splits,
+            independent,
+        )
         return _kernel(backend, operation, a.dtype, tile, gathered, options)(
             on, 2 * pairs, threads, *fields, shared=shared
         )
@@ -145,7 +154,7 @@ def grouped_weight_gradient(x: Buffer, y: Buffer, offsets: Buffer, out: Buffer, 
 
 
 def _over(offsets: Buffer, rows: Buffer, backend: str) -> Gemms:
-    return Gemms(backend, PlanAddresses(0, 0, 0, offsets.address, 0), len(rows), len(offsets) - 1)
+    return Gemms(backend, PlanAddresses(offsets.address), len(rows), len(offsets) - 1)
 
 
 @cache
@@ -158,15 +167,10 @@ def _kernel(
     return Kernel(f"{operation}_{backend}", f"gemm/{backend}.cuh", kernel, _LAYOUT, _BLOCKS[backend][3])
 
 
-def _matrix(operand: Buffer | Columns, mapped: bool) -> bytes:
+def _matrix(operand: Buffer | Columns, mapped: bool) -> tuple[object, ...]:
+    """The fields of a Matrix. See WINDOW in sm90_ptx.cuh for its tensor map."""
     whole, first, width = operand if isinstance(operand, Columns) else (operand, 0, operand.shape[-1])
-    address, stride = whole.address + 2 * first, whole.shape[-1]
-    tensor_map = _tensor_map(whole.gpu, address, whole.size // stride, width, 2 * stride) if mapped else b""
-    return _MATRIX.pack(tensor_map, address, width, stride)
-
-
-@lru_cache(maxsize=4096)
-def _tensor_map(on: Gpu, address: int, rows: int, width: int, pitch: int) -> bytes:
-    """See WINDOW in sm90_ptx.cuh."""
-    sizes, strides = (width, _WINDOW, rows + 1, _WINDOW + 1), (pitch, pitch, 2**64 // _WINDOW - pitch)
-    return on.tensor_map(address, sizes, strides, (BOX, BOX, 1, 1))
+    address, stride = whole.address.ahead(2 * first), whole.shape[-1]
+    sizes = (width, _WINDOW, whole.size // stride + 1, _WINDOW + 1)
+    strides = (2 * stride, 2 * stride, 2**64 // _WINDOW - 2 * stride)
+    return TensorMap(address, (sizes, strides, (BOX, BOX, 1, 1))) if mapped else b"", address, width, stride

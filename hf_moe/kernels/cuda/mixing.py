@@ -58,4 +58,6 @@ def _backward(
 ) -> Launches:
     tokens, k, n = d_weighted.shape
     kernel = _kernel("mix_gradient", "MixGradient", "7P2i", h.dtype, activation, h.shape[2] // n)
-    return kernel(h.gpu, tokens, 256, h, weights, d_weighted, d_mixed, d_shared, d_delta, d_weights, k, n, shared=32 * k)
+    return kernel(
+        h.gpu, tokens, 256, h, weights, d_weighted, d_mixed, d_shared, d_delta, d_weights, k, n, shared=32 * k
+    )

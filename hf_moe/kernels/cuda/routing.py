@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hf_moe.kernels.cuda.driver import SMALL_SHARED_BYTES
 from hf_moe.kernels.cuda.launch import Buffer, Kernel, Launches, aligned, ceil_div, instance, submit
+from hf_moe.kernels.cuda.program import Pointer
 
 MAX_EXPERTS = 4096  # three counters for each must fit in shared memory
 _SHARED_WORDS = SMALL_SHARED_BYTES // 4
@@ -31,16 +32,17 @@ def _projection(*dtypes: torch.dtype) -> Kernel:
 class PlanAddresses(NamedTuple):
     """Where the parts of a flat plan lie. Beside those of `Plan`: each row's token, and the experts by load."""
 
-    order: int
-    rows: int
-    tokens: int
-    offsets: int
-    busiest: int
+    offsets: Pointer
+    order: Pointer | None = None
+    rows: Pointer | None = None
+    tokens: Pointer | None = None
+    busiest: Pointer | None = None
 
     @classmethod
     def of(cls, plan: Buffer, size: int, num_experts: int) -> "PlanAddresses":
-        start, step = plan.address, 4 * size
-        return cls(start, start + step, start + 2 * step, start + 3 * step, start + 3 * step + 4 * (num_experts + 1))
+        starts = (0, size, 2 * size, 3 * size, 3 * size + num_experts + 1)
+        order, rows, tokens, offsets, busiest = (plan.address.ahead(4 * start) for start in starts)
+        return cls(offsets, order, rows, tokens, busiest)
 
 
 def empty_plan(index: Tensor, num_experts: int) -> Tensor:

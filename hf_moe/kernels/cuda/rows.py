@@ -3,6 +3,7 @@
 from functools import cache
 
 from hf_moe.kernels.cuda.launch import Buffer, Kernel, Launches, ceil_div, instance
+from hf_moe.kernels.cuda.program import Pointer
 from hf_moe.kernels.cuda.routing import PlanAddresses
 
 _KERNELS = {
@@ -24,12 +25,12 @@ def _vector(tensor: Buffer) -> int:
     return 1 if tensor.shape[1] % 8 else 8
 
 
-def scatter(x: Buffer, rows: Buffer | int, k: int, out: Buffer) -> Launches:
+def scatter(x: Buffer, rows: Buffer | Pointer | None, k: int, out: Buffer) -> Launches:
     kernel, blocks = _kernel("scatter", x.dtype, out.dtype, _vector(x)), ceil_div(x.size, 256 * _vector(x))
     return kernel(x.gpu, blocks, 256, x, rows, out, len(x), k, x.shape[1])
 
 
-def gather(y: Buffer, rows: Buffer | int, weights: Buffer | None, k: int, out: Buffer) -> Launches:
+def gather(y: Buffer, rows: Buffer | Pointer | None, weights: Buffer | None, k: int, out: Buffer) -> Launches:
     kernel, blocks = _kernel("gather", y.dtype, out.dtype, _vector(y)), ceil_div(out.size, 256 * _vector(y))
     return kernel(y.gpu, blocks, 256, y, rows, weights, out, len(out), k, y.shape[1])
 
@@ -39,7 +40,7 @@ def sum_splits(results: Buffer, out: Buffer) -> Launches:
     return _kernel("sum_splits", out.dtype)(out.gpu, ceil_div(out.size, 256 * 8), 256, *fields)
 
 
-def sum_rows(y: Buffer, offsets: Buffer | int, out: Buffer) -> Launches:
+def sum_rows(y: Buffer, offsets: Buffer | Pointer, out: Buffer) -> Launches:
     """The sum of each expert's rows of `y`."""
     return _sum(y, len(y), (offsets, None, None), None, out)
 
