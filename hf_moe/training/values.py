@@ -84,7 +84,8 @@ def _check_shape(text: str, where: str) -> None:
     """Refuse, before anything is built, what would take long to build or would lose a value silently."""
     children: list[list[str | None] | None] = []  # so far, of each open mapping; None for a sequence
     for event in yaml.parse(text, yaml.BaseLoader):
-        place = f"{where}, line {event.start_mark.line + 1}"
+        mark: Any = event.start_mark
+        place = f"{where}, line {mark.line + 1}"
         if isinstance(event, yaml.AliasEvent):
             raise ValueError(f"{place}: aliases such as *{event.anchor} are not read. Write the value out.")
         if isinstance(event, yaml.NodeEvent) and children and (siblings := children[-1]) is not None:
