@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output_dir", default="runs/demo", help="where the model goes (default: %(default)s)")
     parser.add_argument("--overwrite", action="store_true", help="replace the model in output_dir")
     parser.add_argument("--model_name_or_path", default="distilbert/distilgpt2", help="another model to start from")
-    parser.add_argument("--max_steps", help="by default 40 on the CPU and 300 on a GPU")
+    parser.add_argument("--max_steps", help="by default 24 on the CPU and 300 on a GPU")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> None:
     from hf_moe.training.recipe import read_recipe
     from hf_moe.training.run import run_recipe
 
-    steps, rows = (300, 16) if torch.cuda.is_available() else (40, 4)
+    steps, rows = (300, 16) if torch.cuda.is_available() else (24, 4)
     texts = python_texts()
     with tempfile.TemporaryDirectory() as folder:
         data = Path(folder, "python-manual-and-source.jsonl")
