@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor
 
-from hf_moe.kernels.backend import compute_dtype
+from hf_moe.kernels.backend import FLOATS, compute_dtype
 from hf_moe.kernels.cuda.routing import MAX_EXPERTS
 from hf_moe.kernels.twins import ACTIVATIONS
 from hf_moe.kernels.types import Activation
+
+MAX_ROWS = 2**30  # see WINDOW in sm90_ptx.cuh
 
 
 def check_shape(name: str, tensor: Tensor | None, legend: str, shape: tuple[int, ...], beside: Tensor) -> None:
@@ -27,11 +29,16 @@ def check_axes(name: str, tensor: Tensor, legend: str) -> None:
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but must be {legend}.")
 
 
+def check_floating(name: str, tensor: Tensor) -> None:
+    if tensor.dtype not in FLOATS and tensor.dtype != torch.float64:
+        raise TypeError(f"{name} is {tensor.dtype}, but must be float16, bfloat16, float32 or float64.")
+
+
 def check_assignments(index: Tensor, num_experts: int) -> None:
     check_axes("index", index, "(T, k)")
     if index.dtype not in (torch.int64, torch.int32):
         raise TypeError(f"index is {index.dtype}, but must be torch.int64 or torch.int32. Pass index.long().")
-    if not index.shape[1] or index.numel() >= 2**30:
+    if not index.shape[1] or index.numel() >= MAX_ROWS:
         raise ValueError(f"index has shape {tuple(index.shape)}, but needs k >= 1 and T * k < 2**30. Split the batch.")
     check_num_experts(num_experts)
 
@@ -53,6 +60,7 @@ def check_activation(activation: Activation, wide: int, inner: int) -> None:
 
 def common_dtype(x: Tensor, *parameters: Tensor | None) -> torch.dtype:
     """The dtype in which these are multiplied. As for `torch.nn.functional.linear`, only autocast may mix them."""
+    check_floating("The input", x)
     dtype = compute_dtype(x)
     for parameter in parameters:
         if parameter is not None and parameter.dtype != x.dtype and compute_dtype(parameter) != dtype:

@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from hf_moe.kernels import twins
 from hf_moe.kernels.backend import HALF, backend_for
-from hf_moe.kernels.checks import check_axes, check_shape, common_dtype
+from hf_moe.kernels.checks import MAX_ROWS, check_axes, check_shape, common_dtype
 from hf_moe.kernels.cuda import gemm, general
 from hf_moe.kernels.cuda.launch import aligned, submit
 from hf_moe.kernels.cuda.rows import sum_rows
@@ -22,6 +22,8 @@ def grouped_matmul(rows: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor |
     """Apply `weight[e]` (out, in) and `bias[e]` to the rows from `offsets[e]` up to `offsets[e + 1]`.
 
     Rows past the last offset give zeros. Follows autocast, as `torch.nn.functional.linear` does.
+    `offsets` must start at 0, never fall, and stay within the rows, as a `Plan`'s do. The kernels do not wait to check
+    that: with other offsets they stay inside the tensors, but the result means nothing.
     """
     check_axes("rows", rows, "(R, in)")
     check_axes("weight", weight, "(E, out, in)")
@@ -29,6 +31,8 @@ def grouped_matmul(rows: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor |
     check_shape("weight", weight, "(E, out, in)", (num_experts, width, rows.shape[1]), rows)
     check_shape("bias", bias, "(E, out)", (num_experts, width), rows)
     check_shape("offsets", offsets, "(E + 1,)", (num_experts + 1,), rows)
+    if rows.shape[0] >= MAX_ROWS:
+        raise ValueError(f"rows has {rows.shape[0]} rows, but one call takes fewer than 2**30. Split the batch.")
     backend, dtype = backend_for(rows), common_dtype(rows, weight, bias)
     if backend == "torch" and not torch.compiler.is_compiling():
         return twins.grouped_matmul(rows, weight, offsets, bias)

@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from hf_moe.kernels import twins
 from hf_moe.kernels.backend import backend_for
-from hf_moe.kernels.checks import check_activation, check_axes, check_shape
+from hf_moe.kernels.checks import check_activation, check_axes, check_floating, check_shape
 from hf_moe.kernels.cuda import mixing
 from hf_moe.kernels.opaque import opaque
 from hf_moe.kernels.types import Activation
@@ -23,6 +23,7 @@ def mix_activations(
     over j (T, width), in the dtype of `delta`.
     """
     check_axes("delta", delta, "(T, k, W)")
+    check_floating("delta", delta)
     tokens, k, wide = delta.shape
     check_shape("shared", shared, "(T, W)", (tokens, wide), delta)
     check_shape("weights", weights, "(T, k)", (tokens, k), delta)

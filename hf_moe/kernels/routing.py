@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from hf_moe.kernels import twins
 from hf_moe.kernels.backend import FLOATS, backend_for
-from hf_moe.kernels.checks import check_assignments, check_axes, check_num_experts, check_shape
+from hf_moe.kernels.checks import check_assignments, check_axes, check_floating, check_num_experts, check_shape
 from hf_moe.kernels.cuda import routing
 from hf_moe.kernels.opaque import opaque
 from hf_moe.kernels.types import Plan
@@ -44,6 +44,7 @@ def softmax_top_k(
     index E and weight 0, and is left out of the totals.
     """
     check_axes("logits", logits, "(T, E)")
+    check_floating("logits", logits)
     check_num_experts(logits.shape[1])
     check_shape("mask", mask, "(T,)", logits.shape[:1], logits)
     if not 1 <= top_k <= logits.shape[1]:

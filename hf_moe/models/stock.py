@@ -8,6 +8,7 @@ from transformers import activations
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, _default_apply_gate
 
 from hf_moe.kernels import expert_ffn, gather, grouped_matmul, scatter, sort_by_expert
+from hf_moe.kernels.backend import FLOATS, compute_dtype
 
 # By exact class, since a subclass may compute anything.
 _FUSED = {
@@ -25,6 +26,9 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
     name = "gate_up_proj" if module.has_gate else "up_proj"
     up, down = getattr(module, name), module.down_proj
     up_bias, down_bias = (getattr(module, f"{name}_bias"), module.down_proj_bias) if module.has_bias else (None, None)
+    if hidden_states.dtype != up.dtype and up.dtype in FLOATS and compute_dtype(hidden_states) != compute_dtype(up):
+        # Some models keep their hidden states wider than their experts.
+        return experts_forward(module, hidden_states.to(up.dtype), top_k_index, top_k_weights).to(hidden_states.dtype)
     normed = getattr(module, "has_post_expert_norm", False)
     plain_gate = not module.has_gate or (module.is_concatenated and _uses_default_gate(module))
     activation = _FUSED.get(type(getattr(module, "act_fn", None)))

@@ -4,6 +4,7 @@ import torch
 from hf_moe import functional
 from hf_moe.functional import gather, grouped_matmul, scatter
 from hf_moe.kernels import grouped
+from hf_moe.kernels.cuda import general
 from tests.kernels.cases import TOLERANCE, assert_near
 
 
@@ -80,3 +81,24 @@ def test_matrices_at_the_very_ends_of_an_allocation(gpu):
     for rows, weight in [(block[:64], block[-64:]), (block[-64:], block[:64])]:
         rows, weight = rows.view(8, 8), weight.view(1, 8, 8)
         torch.testing.assert_close(grouped_matmul(rows, weight, offsets), rows @ weight[0].T)
+
+
+def test_integers_and_too_many_rows_are_refused():
+    offsets = torch.tensor([0, 1])
+    with pytest.raises(TypeError, match="input is torch.int64, but must be float"):
+        grouped_matmul(torch.ones(1, 2).long(), torch.ones(1, 2, 2).long(), offsets)
+    with pytest.raises(ValueError, match="has 1073741824 rows"):
+        grouped_matmul(torch.ones(1, 2).expand(2**30, 2), torch.ones(1, 2, 2), offsets)
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_takes_the_general_kernel_where_eager_code_takes_cublas(monkeypatch):
+    monkeypatch.setitem(grouped._CUBLAS_FROM, 4, 0)
+    monkeypatch.setattr(general, "_linear", general._linear.__wrapped__)  # so that it is loaded during the capture
+    rows, weight = torch.randn(77, 9, device="cuda"), torch.randn(2, 5, 9, device="cuda")
+    offsets, graph = torch.tensor([0, 30, 77], device="cuda"), torch.cuda.CUDAGraph()
+    expected = grouped_matmul(rows, weight, offsets)
+    with torch.cuda.graph(graph):
+        replayed = grouped_matmul(rows, weight, offsets)
+    graph.replay()
+    torch.testing.assert_close(replayed, expected)

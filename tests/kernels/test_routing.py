@@ -75,3 +75,8 @@ def test_logits_are_float32_even_under_autocast(device, dtype, tokens, width):
     with torch.no_grad(), torch.autocast(device, torch.bfloat16):
         logits = router_logits(x, weight, bias)
     torch.testing.assert_close(logits, (x.double() @ weight.double().T + bias).float(), rtol=0, atol=1e-4)
+
+
+def test_integer_logits_are_refused():
+    with pytest.raises(TypeError, match="logits is torch.int32"):
+        softmax_top_k(torch.zeros(2, 4).int(), 2, True)

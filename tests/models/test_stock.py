@@ -93,3 +93,10 @@ def test_a_modules_own_gate_and_norm_are_kept():
     h = torch.einsum("th,tih->ti", x, experts.gate_up_proj[[3, 1]])
     expected = torch.einsum("ti,thi->th", experts._apply_gate(h), experts.down_proj[[3, 1]]) + index
     torch.testing.assert_close(experts_forward(experts, x, index, torch.ones(2, 1)), expected)
+
+
+@pytest.mark.parametrize("name", ["mixtral", "gpt_oss"])
+def test_hidden_states_may_be_wider_than_the_experts(device, name):
+    experts = experts_of(build(name, "hf_moe")).to(device, torch.bfloat16)
+    x, (weights, index) = torch.randn(9, 64, device=device), torch.rand(9, 4, device=device).topk(2)
+    torch.testing.assert_close(experts(x, index, weights), experts(x.bfloat16(), index, weights).float())
