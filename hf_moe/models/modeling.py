@@ -75,12 +75,12 @@ class MoEModel(PreTrainedModel):
         (loaded[0] if kwargs.get("output_loading_info") else loaded)._freeze()  # loading makes every weight trainable
         return loaded
 
-    def save_pretrained(self, *args: Any, trained_only: bool = False, **kwargs: Any) -> None:
+    def save_pretrained(self, save_directory: Any, *args: Any, trained_only: bool = False, **kwargs: Any) -> None:
         """Save as Transformers does. With `trained_only`, leave out the weights that are still the dense model's."""
         if trained_only:
-            save_trained(partial(super().save_pretrained, *args), self, **kwargs)
+            save_trained(partial(super().save_pretrained, save_directory, *args), self, save_directory, **kwargs)
         else:
-            super().save_pretrained(*args, **kwargs)
+            super().save_pretrained(save_directory, *args, **kwargs)
 
     def push_to_hub(self, repo_id: str, *args: Any, **kwargs: Any) -> Any:
         """Upload the model with its card. See `hub.push_model`."""

@@ -2,11 +2,14 @@
 
 import copy
 import hashlib
-from collections.abc import Callable
-from contextlib import suppress
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub.errors import HFValidationError
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
@@ -21,20 +24,45 @@ VARIANT = "trained"  # the file is model.trained.safetensors, which no loader mi
 _ACCESS = ("cache_dir", "force_download", "local_files_only", "proxies", "token")
 
 
+def pin_dense(name: str | None, destination: str | os.PathLike[str]) -> tuple[str, str | None]:
+    """The name and the commit by which a checkpoint in `destination` will find the dense model `name` again.
+
+    A relative path would hold in one working directory only, and a Hub id only until its owner's next upload.
+    """
+    with _dense_explained(name):
+        if not name:
+            raise OSError("It was not loaded from a folder or the Hub.")
+        if not os.path.isdir(name):
+            return name, Path(cached_file(name, "config.json")).parent.name  # the cache names snapshots by commit
+    if os.path.realpath(name) == os.path.realpath(destination):
+        raise ValueError(
+            f"{destination} holds the dense model, which a checkpoint of the trained part needs and would replace. "
+            "Choose another folder."
+        )
+    return os.path.abspath(name), None
+
+
 def save_trained(
-    save: Callable[..., None], model: PreTrainedModel, state_dict: dict[str, Tensor] | None = None, **kwargs: Any
+    save: Callable[..., None],
+    model: PreTrainedModel,
+    folder: str | os.PathLike[str],
+    state_dict: dict[str, Tensor] | None = None,
+    **kwargs: Any,
 ) -> None:
     """Hand `save`, which is `save_pretrained`, just the weights that differ from the dense model's.
 
     They are found by comparing, not by `requires_grad`, so that nothing is lost however the model was changed.
     """
-    inherited = _inherited(model.dense_class, model.config, model.dtype)
+    name, commit = pin_dense(getattr(model.config, "base_model_name_or_path", None), folder)
+    model.config.base_model_name_or_path = name
+    inherited = _inherited(model.dense_class, model.config, model.dtype, revision=commit)
     state = model.state_dict() if state_dict is None else state_dict
     state = {key: value for key, value in state.items() if key not in model.all_tied_weights_keys}
     trained = {key: value for key, value in state.items() if not _same(value, inherited.get(key))}
     model.config.trained_only = {
         "format_version": FORMAT_VERSION,
         "dtype": str(model.dtype).removeprefix("torch."),
+        "dense_commits": {name: commit} if commit else {},  # by name, as a loader may be given another
         "dense_sha256": _digest(inherited, trained),
     }
     try:
@@ -60,7 +88,8 @@ def load_trained(
         trained = load_file(cached_file(path, f"model.{VARIANT}.safetensors", **place))
     except SafetensorError as error:
         raise OSError(f"The weights of {path} are damaged ({error}). Save or download them again.") from error
-    inherited = _inherited(dense_class, config, getattr(torch, record["dtype"]), **access)
+    commit = record.get("dense_commits", {}).get(config.base_model_name_or_path)
+    inherited = _inherited(dense_class, config, getattr(torch, record["dtype"]), revision=commit, **access)
     if _digest(inherited, trained) != record["dense_sha256"]:
         raise ValueError(
             f"{path} was trained on other weights than those now in {config.base_model_name_or_path}. "
@@ -76,16 +105,8 @@ def _inherited(
     dense_class: type[PreTrainedModel], config: PreTrainedConfig, dtype: torch.dtype, **access: Any
 ) -> dict[str, Tensor]:
     """The weights that conversion takes over as they are, by their keys in the converted model."""
-    name = getattr(config, "base_model_name_or_path", None)
-    try:
-        if not name:
-            raise OSError("It was not loaded from a folder or the Hub.")
+    with _dense_explained(name := config.base_model_name_or_path):
         dense = dense_class.from_pretrained(name, dtype=dtype, **access)
-    except OSError as error:
-        raise OSError(
-            f"A checkpoint with trained_only=True needs the dense model, but {name!r} cannot be read. "
-            f"Set base_model_name_or_path to where it is. {error}"
-        ) from error
     family, paths = family_of(config), {module: path for path, module in dense.named_modules()}
     blocks = family.blocks(dense)
     state: dict[str, Tensor] = {}
@@ -95,6 +116,17 @@ def _inherited(
         del blocks[index].mlp
     state |= dict(dense.named_parameters())
     return {key: value.detach().contiguous() for key, value in state.items()}
+
+
+@contextmanager
+def _dense_explained(name: str | None) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, HFValidationError) as error:  # a folder that has gone is taken for a Hub id
+        raise OSError(
+            f"A checkpoint with trained_only=True needs the dense model, but {name!r} cannot be read. "
+            f"Set base_model_name_or_path to where it is, or save the whole model. {error}"
+        ) from error
 
 
 def _same(value: Tensor, other: Tensor | None) -> bool:

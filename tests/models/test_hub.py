@@ -298,3 +298,10 @@ def test_the_trained_part_alone_can_be_pushed_and_exported(hub, tmp_path):
     main(["export", "me/moe", str(tmp_path / "stock")])
     stock = AutoModelForCausalLM.from_pretrained(tmp_path / "stock")
     torch.testing.assert_close(stock(random_ids()).logits, model(random_ids()).logits, rtol=1e-4, atol=1e-4)
+
+
+def test_a_trained_part_outlives_a_new_upload_of_its_dense_model(hub, model, tmp_path):
+    model.save_pretrained(tmp_path / "part", trained_only=True)
+    tiny_model(seed=1).save_pretrained(tmp_path / "newer")
+    hub.commit("acme/dense", contents(tmp_path / "newer"))
+    assert_same_weights(AutoModelForCausalLM.from_pretrained(tmp_path / "part"), model)

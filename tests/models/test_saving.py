@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -177,3 +178,13 @@ def test_trained_part_needs_the_very_dense_model_that_it_was_trained_on(tmp_path
         AutoModelForCausalLM.from_pretrained(tmp_path / "part")
     with pytest.raises(OSError, match="not loaded from a folder or the Hub"):
         tiny_moe(expert_rank=2).save_pretrained(tmp_path / "no base", trained_only=True)
+
+
+def test_trained_part_finds_its_dense_model_from_any_folder_and_never_replaces_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = fine_tuned(Path())
+    with pytest.raises(ValueError, match="holds the dense model"):
+        model.save_pretrained(tmp_path / "dense", trained_only=True)
+    model.save_pretrained("part", trained_only=True)
+    monkeypatch.chdir("part")
+    assert_same_model(AutoModelForCausalLM.from_pretrained("."), model)
