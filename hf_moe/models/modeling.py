@@ -70,7 +70,7 @@ class MoEModel(PreTrainedModel):
             return load_sharded(cls, expert_parallel_size, schedule, *args, **kwargs)
         load = super().from_pretrained
         if hasattr(kwargs.get("config"), "trained_only"):
-            load = partial(load_trained, load, cls.dense_class)
+            load = partial(load_trained, load)
         loaded = load(*args, **kwargs)
         (loaded[0] if kwargs.get("output_loading_info") else loaded)._freeze()  # loading makes every weight trainable
         return loaded

@@ -16,6 +16,7 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
+from hf_moe.models.checkpoints import auto_class
 from hf_moe.models.families import family_of
 from hf_moe.models.upcycle import named_weights
 
@@ -71,9 +72,7 @@ def save_trained(
         del model.config.trained_only
 
 
-def load_trained(
-    load: Callable[..., Any], dense_class: type[PreTrainedModel], path: Any, config: PreTrainedConfig, **kwargs: Any
-) -> Any:
+def load_trained(load: Callable[..., Any], path: Any, config: PreTrainedConfig, **kwargs: Any) -> Any:
     """Put the whole state together, and hand it to `load`, which is `from_pretrained`."""
     config = copy.deepcopy(config)
     record = vars(config).pop("trained_only")
@@ -89,7 +88,8 @@ def load_trained(
     except SafetensorError as error:
         raise OSError(f"The weights of {path} are damaged ({error}). Save or download them again.") from error
     commit = record.get("dense_commits", {}).get(config.base_model_name_or_path)
-    inherited = _inherited(dense_class, config, getattr(torch, record["dtype"]), revision=commit, **access)
+    saved_head = auto_class(config)  # the digest covers its keys, whichever head is asked for now
+    inherited = _inherited(saved_head, config, getattr(torch, record["dtype"]), revision=commit, **access)
     if _digest(inherited, trained) != record["dense_sha256"]:
         raise ValueError(
             f"{path} was trained on other weights than those now in {config.base_model_name_or_path}. "
@@ -101,12 +101,10 @@ def load_trained(
     return load(None, config=config, state_dict=inherited | trained, **kwargs)
 
 
-def _inherited(
-    dense_class: type[PreTrainedModel], config: PreTrainedConfig, dtype: torch.dtype, **access: Any
-) -> dict[str, Tensor]:
+def _inherited(dense_class: Any, config: PreTrainedConfig, dtype: torch.dtype, **access: Any) -> dict[str, Tensor]:
     """The weights that conversion takes over as they are, by their keys in the converted model."""
     with _dense_explained(name := config.base_model_name_or_path):
-        dense = dense_class.from_pretrained(name, dtype=dtype, **access)
+        dense = dense_class.from_pretrained(name, dtype=dtype, trust_remote_code=False, **access)
     family, paths = family_of(config), {module: path for path, module in dense.named_modules()}
     blocks = family.blocks(dense)
     state: dict[str, Tensor] = {}

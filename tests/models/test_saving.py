@@ -63,10 +63,11 @@ def test_every_layout_reloads_whole(fields, dtype, tmp_path):
     assert_same_model(AutoModelForCausalLM.from_pretrained(tmp_path), model)
 
 
+@pytest.mark.parametrize("trained_only", [False, True])
 @pytest.mark.parametrize("auto", [AutoModel, AutoModelForSequenceClassification])
-def test_checkpoint_loads_under_another_head(auto, tmp_path):
-    model = perturb(tiny_moe())
-    model.save_pretrained(tmp_path)
+def test_checkpoint_loads_under_another_head(auto, trained_only, tmp_path):
+    model = fine_tuned(tmp_path)
+    model.save_pretrained(tmp_path, trained_only=trained_only)
     torch.testing.assert_close(auto.from_pretrained(tmp_path).base_model.state_dict(), model.model.state_dict())
 
 
