@@ -56,11 +56,11 @@ def describe(model: PreTrainedModel, folder: Path, dataset: str | None = None, t
         settings={name: value for name, value in model.moe_config.to_dict().items() if value != defaults[name]},
         has_tokenizer=any(files_matching(folder, TOKENIZER_FILES)),
         tags=list(dict.fromkeys([*(model.model_tags or ()), *tags])),
-        base_model=base if _is_hub_id(base) else None,
+        base_model=base if is_hub_id(base) else None,
         license=_license(base) if base else {},
         # A path would tell readers nothing but the layout of somebody's disk.
-        dataset=dataset and (dataset if _is_hub_id(dataset) else Path(dataset).resolve().name),
-        dataset_on_hub=_is_hub_id(dataset),
+        dataset=dataset and (dataset if is_hub_id(dataset) else Path(dataset).resolve().name),
+        dataset_on_hub=is_hub_id(dataset),
         history=getattr(model, "log_history", None) or (),
         load=load,
         load_source=load_source,
@@ -91,7 +91,7 @@ def _load(model: PreTrainedModel) -> tuple[np.ndarray | None, str]:
     return None, ""
 
 
-def _is_hub_id(name: str | None) -> bool:
+def is_hub_id(name: str | None) -> bool:
     try:
         validate_repo_id(name or "")
     except HFValidationError:
@@ -101,15 +101,15 @@ def _is_hub_id(name: str | None) -> bool:
 
 def _license(base: str) -> dict[str, str]:
     """The licence in the base model's own card, on the Hub or in its folder."""
-    if not _is_hub_id(base) and not Path(base, CARD).is_file():
+    if not is_hub_id(base) and not Path(base, CARD).is_file():
         return {}
     try:
-        metadata = ModelCard.load(base if _is_hub_id(base) else Path(base, CARD), ignore_metadata_errors=True).data
+        metadata = ModelCard.load(base if is_hub_id(base) else Path(base, CARD), ignore_metadata_errors=True).data
     except (OSError, ValueError, httpx.HTTPError) as error:
         warnings.warn(f"The card has no licence: that of {base} could not be read ({error}).", stacklevel=1)
         return {}
     link = metadata.get("license_link")
     if link and "://" not in link:  # It names a file that lies with the base model.
-        link = f"https://huggingface.co/{base}/blob/main/{link}" if _is_hub_id(base) else None
+        link = f"https://huggingface.co/{base}/blob/main/{link}" if is_hub_id(base) else None
     found = {"license": metadata.get("license"), "license_name": metadata.get("license_name"), "license_link": link}
     return {key: value for key, value in found.items() if value} if found["license"] else {}

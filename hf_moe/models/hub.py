@@ -24,7 +24,7 @@ from huggingface_hub.utils import httpx, validate_repo_id
 from transformers import PreTrainedModel
 
 from hf_moe.folders import CONFIG_FILES, TOKENIZER_FILES, WEIGHT_FILES, files_matching
-from hf_moe.models.card import describe, digest_of_weights, read_card
+from hf_moe.models.card import describe, digest_of_weights, is_hub_id, read_card
 from hf_moe.models.checkpoints import check_whole, load_moe, read_config
 from hf_moe.models.configuration import STUB_NAME
 from hf_moe.reports.card import CARD, PLOT, Card, described_weights, renamed, render_card
@@ -54,6 +54,15 @@ def check_access(repo_id: str, token: Token = None) -> None:
         raise PermissionError(f"The token may only read, so it cannot push {repo_id}. Log in with a write token.")
 
 
+def check_dense_is_shared(name: str) -> None:
+    """Raise unless others could load a trained part whose dense model is `name`."""
+    if not is_hub_id(name):
+        raise ValueError(
+            f"The trained part alone needs the dense model in {name}, a folder that nobody else has. Upload the whole "
+            "model, saved without trained_only, or train from a Hub id."
+        )
+
+
 def push_model(
     model: PreTrainedModel,
     repo_id: str,
@@ -80,6 +89,8 @@ def push_folder(folder: str | os.PathLike[str], repo_id: str, *, token: Token = 
     check_whole(path)
     if not hasattr(config := read_config(path), "moe") and not (path / CARD).is_file():
         raise ValueError(f"{path} holds a stock {config.model_type} model with no card. Upload it with `hf upload`.")
+    if hasattr(config, "trained_only"):
+        check_dense_is_shared(config.base_model_name_or_path)
     _check_request(repo_id, token)
     return _push(path, repo_id, lambda: describe(load_moe(path), path), token=token, **options)
 

@@ -305,3 +305,11 @@ def test_a_trained_part_outlives_a_new_upload_of_its_dense_model(hub, model, tmp
     tiny_model(seed=1).save_pretrained(tmp_path / "newer")
     hub.commit("acme/dense", contents(tmp_path / "newer"))
     assert_same_weights(AutoModelForCausalLM.from_pretrained(tmp_path / "part"), model)
+
+
+def test_a_trained_part_of_a_local_model_is_not_uploaded(hub, tmp_path):
+    model = convert_to_moe(AutoModelForCausalLM.from_pretrained(tmp_path / "dense"), MoEConfig(expert_rank=2))
+    model.save_pretrained(tmp_path / "part", trained_only=True)
+    with pytest.raises(SystemExit, match="a folder that nobody else has"):
+        main(["push", str(tmp_path / "part"), "me/moe"])
+    assert not hub.requests
