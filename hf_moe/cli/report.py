@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from hf_moe.models.checkpoints import load_moe, load_tokenizer, read_history
+    from hf_moe.models.checkpoints import check_tokenizer, load_moe, load_tokenizer, read_history
     from hf_moe.models.measure import route, sizes_of
     from hf_moe.reports.page import render_page
 
@@ -52,6 +52,7 @@ def run(args: argparse.Namespace) -> None:
     tokenizer = load_tokenizer(args.tokenizer) if args.tokenizer else load_tokenizer(args.model, args.revision)
     if tokenizer is None:
         raise FileNotFoundError(f"{args.tokenizer or args.model} has no tokenizer. Name one with --tokenizer.")
+    check_tokenizer(tokenizer, model.config)
     routing = route(model, tokenizer, sources, args.max_tokens, args.max_length)
 
     page = render_page(_short(args.model), sizes_of(model), routing, history or getattr(model, "log_history", ()))

@@ -98,7 +98,19 @@ def load_tokenizer(name: Name, revision: str | None = None) -> PreTrainedTokeniz
     """None if the model was saved without one. Transformers would then make up an empty tokenizer."""
     if not any(_find(name, file, revision) for file in TOKENIZER_FILES if file.startswith(("tokenizer.", "vocab."))):
         return None
-    return AutoTokenizer.from_pretrained(os.path.expanduser(name), revision=revision, trust_remote_code=False)
+    try:
+        return AutoTokenizer.from_pretrained(os.path.expanduser(name), revision=revision, trust_remote_code=False)
+    except Exception as error:  # the `tokenizers` library raises nothing narrower
+        raise OSError(f"The tokenizer of {name} cannot be read ({error!r}). Save or download it again.") from error
+
+
+def check_tokenizer(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> None:
+    """Raise if `tokenizer` is another model's. Added tokens do not count: one for padding may never be embedded."""
+    if tokenizer.vocab_size > config.vocab_size:
+        raise ValueError(
+            f"The tokenizer of {tokenizer.name_or_path} has {tokenizer.vocab_size:,} tokens, but the model embeds "
+            f"{config.vocab_size:,}. Use the model's own tokenizer."
+        )
 
 
 def read_history(path: Name) -> LogHistory:

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 
+from hf_moe import convert_to_moe
 from hf_moe.cli import main
 from hf_moe.models.measure import route
-from tests.helpers import perturb, tiny_moe, tiny_tokenizer
+from tests.helpers import perturb, tiny_model, tiny_moe, tiny_tokenizer
 
 MARKUP = '</div><script>document.title = "ran"</script><img src="/pixel.png"> {{ 6 * 7 }} &amp; naïve 日本語'
 LOG = [
@@ -146,3 +147,12 @@ def test_what_is_missing_or_in_the_way_is_named(report, folder, tmp_path):
     tiny_tokenizer().save_pretrained(tmp_path / "tokenizer")
     report("--text", "a", "--tokenizer", tmp_path / "tokenizer")
     refused("report.html exists.*--overwrite", "--text", "a")
+
+
+def test_a_tokenizer_that_is_another_models_or_damaged_is_named(report, folder):
+    convert_to_moe(tiny_model(vocab_size=100, pad_token_id=0)).save_pretrained(folder)
+    with pytest.raises(SystemExit, match="has 256 tokens, but the model embeds 100"):
+        report("--text", "a")
+    (folder / "tokenizer.json").write_text("{}")
+    with pytest.raises(SystemExit, match="tokenizer of .*moe cannot be read"):
+        report("--text", "a")
