@@ -144,7 +144,7 @@ def plot(figures: Figures, path: Path) -> None:
         ratios = [figures[shape][name] / figures[shape]["cublas"] for shape in shapes]
         positions = [i + (place - (len(shown) - 1) / 2) * width for i in range(len(shapes))]
         label = "hf_moe, sm80 kernels" if name == "sm80" else name
-        axes.bar_label(axes.bar(positions, ratios, width, label=label, color=colours[name]), fmt="{:.2g}", fontsize=7)
+        axes.bar_label(axes.bar(positions, ratios, width, label=label, color=colours[name]), fmt="{:.3g}", fontsize=7)
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set_xticks(range(len(shapes)), shapes)
     axes.set(yscale="log", ylabel="time over cuBLAS's (lower is better)")
