@@ -24,7 +24,8 @@ from hf_moe.models.card import write_card
 from hf_moe.models.checkpoints import auto_class, load_tokenizer, load_weights, read_config
 from hf_moe.models.convert import convert_to_moe
 from hf_moe.models.families import family_of
-from hf_moe.models.hub import check_access, push_folder
+from hf_moe.models.hub import check_access, check_dense_is_shared, push_folder
+from hf_moe.models.trained import pin_dense
 from hf_moe.training.callback import LoadBalancingCallback
 from hf_moe.training.data.prepare import open_sources, prepare
 from hf_moe.training.data.records import Chat
@@ -55,6 +56,10 @@ def run_recipe(recipe: Recipe) -> Trainer:
     train_source, held_out_source = open_sources(recipe.data)
     config = read_config(recipe.model.model_name_or_path, recipe.model.model_revision)
     moe = _conversion(recipe, config)
+    if run.save_trained_only:
+        dense, _ = pin_dense(config.base_model_name_or_path if hasattr(config, "moe") else config.name_or_path, folder)
+        if run.push_to_hub:
+            check_dense_is_shared(dense)
     tokenizer = _load_tokenizer(recipe.model, chats=isinstance(next(iter(train_source)), Chat))
     max_length = _max_length(recipe.data.max_length, config)
     train, held_out = prepare(train_source, held_out_source, tokenizer, recipe.data, max_length, args.seed)

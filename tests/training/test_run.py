@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
 from hf_moe import MoEConfig
 from hf_moe.cli import main
 from hf_moe.training.data.tokens import PLAIN_CHAT_TEMPLATE
-from tests.helpers import tiny_model, tiny_tokenizer
+from tests.helpers import tiny_model, tiny_moe, tiny_tokenizer
 from tests.stand_in_hub import TOKEN, stand_in_hub
 
 pytestmark = pytest.mark.filterwarnings("ignore:Routing has collapsed")  # the runs are tiny and hasty
@@ -139,6 +139,17 @@ def test_the_low_rank_recipe_saves_only_what_it_trained(workspace):
     assert all(".mlp." in key and ".base." not in key for key in saved)
     whole = AutoModelForCausalLM.from_pretrained("out").state_dict()
     assert all(torch.equal(whole[key], saved[key]) and saved[key].any() for key in saved)
+
+
+def test_a_trained_part_that_could_not_be_loaded_is_refused_before_training(workspace):
+    tiny_moe("gpt2").save_pretrained("baseless")  # as a merge with no base is
+    with pytest.raises(SystemExit, match="needs the dense model"):
+        train("--save_trained_only", "--model_name_or_path", "baseless")
+    with pytest.raises(SystemExit, match="holds the dense model"):
+        train("--save_trained_only", "--output_dir", "dense", "--overwrite")
+    with stand_in_hub(workspace / "home"), pytest.raises(SystemExit, match="nobody else has"):
+        train("--save_trained_only", "--push_to_hub")
+    assert not list(workspace.glob("*/checkpoint-*"))
 
 
 def test_a_run_uploads_when_asked_and_checks_its_token_first(workspace):
