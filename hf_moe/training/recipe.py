@@ -25,6 +25,7 @@ TRAINER_TYPES = {
 }
 # Fields of TrainingArguments that a run could not honour.
 _REFUSED = dict.fromkeys(("hub_strategy", "hub_always_push"), "a run uploads once, when it has finished")
+_ALWAYS = {"do_train": True, "do_eval": True, "do_predict": False}
 _COUNTS = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
 
 
@@ -113,6 +114,13 @@ def _check(recipe: Recipe) -> None:
     trainer = recipe.trainer
     for key in _REFUSED.keys() & trainer.keys():
         raise ValueError(f"{key} would have no effect, since {_REFUSED[key]}. Remove it.")
+    for key, value in _ALWAYS.items():
+        if trainer.get(key, value) != value:
+            raise ValueError(f"{key}={not value} cannot apply: a run trains, then evaluates. Remove it.")
+    if (metric := trainer.get("metric_for_best_model")) not in (None, "loss", "eval_loss"):
+        raise ValueError(f"metric_for_best_model is {metric!r}, but a run measures only the loss. Set it to loss.")
+    if trainer.get("optim") == "adafactor" and recipe.parallel.expert_parallel_size > 1:
+        raise ValueError("optim=adafactor cannot step the sharded weights of expert_parallel_size. Use adamw_torch.")
     for key in _COUNTS:
         check_integer(key, trainer.get(key, 1), 1)
     check_integer("seed", trainer.get("seed", 0), 0, 2**32 - 1)
