@@ -22,7 +22,7 @@ TRAINER_TYPES = {
     field.name: field.type
     for field in dataclasses.fields(TrainingArguments)
     if field.init and field.name not in OWN_TYPES
-}
+} | {"fsdp": bool | str | None}  # declared as text, yet switched on by True
 # Fields of TrainingArguments that a run could not honour.
 _REFUSED = dict.fromkeys(("hub_strategy", "hub_always_push"), "a run uploads once, when it has finished")
 _ALWAYS = {"do_train": True, "do_eval": True, "do_predict": False}

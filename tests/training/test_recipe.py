@@ -30,6 +30,7 @@ def read(tmp_path):
         ("save_strategy: no", "no"),
         ("lr_scheduler_type: Cosine", "cosine"),
         ("bf16: FALSE", False),
+        ("fsdp: true", True),
         ("run_name: 2024-01-02", "2024-01-02"),
         ("run_name: 1.10", "1.10"),
         ("save_total_limit: None", None),
