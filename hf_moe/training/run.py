@@ -40,6 +40,8 @@ from hf_moe.training.settings import ModelSettings
 logger = logging.getLogger(__name__)
 
 DEFAULT_MAX_LENGTH = 1024
+# The fields of MoEConfig that steer training alone, and so may change for a model that is an MoE already.
+_ADJUSTABLE = ("load_balancing_coef", "z_loss_coef", "freeze_dense")
 
 
 def run_recipe(recipe: Recipe) -> Trainer:
@@ -119,8 +121,8 @@ def _training_arguments(recipe: Recipe) -> TrainingArguments:
     return args
 
 
-def _conversion(recipe: Recipe, config: PreTrainedConfig) -> MoEConfig | None:
-    """How to convert the model, or None if it is an MoE already."""
+def _conversion(recipe: Recipe, config: PreTrainedConfig) -> MoEConfig:
+    """The settings to convert the model by or, if it is an MoE already, to load it with."""
     family_of(config)  # refuses an unknown one
     if auto_class(config) is not AutoModelForCausalLM:
         raise ValueError(
@@ -129,13 +131,13 @@ def _conversion(recipe: Recipe, config: PreTrainedConfig) -> MoEConfig | None:
         )
     if not hasattr(config, "moe"):
         return recipe.moe_config
-    saved = MoEConfig.from_dict(config.moe).to_dict()
+    saved = config.moe | {key: value for key, value in recipe.moe.items() if key in _ADJUSTABLE}
     if changes := [f"{key}={saved[key]}, not {value}" for key, value in recipe.moe.items() if saved[key] != value]:
         raise ValueError(
             f"{recipe.model.model_name_or_path} is an MoE already, with {'; '.join(changes)}. "
             "Remove those settings, or start from the dense model."
         )
-    return None
+    return MoEConfig.from_dict(saved)
 
 
 def _load_tokenizer(settings: ModelSettings, chats: bool) -> PreTrainedTokenizerBase:
@@ -168,15 +170,15 @@ def _max_length(chosen: int | None, config: PreTrainedConfig) -> int:
 
 
 def _load_model(
-    settings: ModelSettings, config: PreTrainedConfig, moe: MoEConfig | None, sharding: dict[str, Any]
+    settings: ModelSettings, config: PreTrainedConfig, moe: MoEConfig, sharding: dict[str, Any]
 ) -> torch.nn.Module:
     options = {
         "revision": settings.model_revision,
         "dtype": getattr(torch, settings.dtype),
         "attn_implementation": settings.attn_implementation,
     }
-    if moe is None:
-        return load_weights(settings.model_name_or_path, config, **options, **sharding)
+    if hasattr(config, "moe"):
+        return load_weights(settings.model_name_or_path, config, moe=moe.to_dict(), **options, **sharding)
     return convert_to_moe(load_weights(settings.model_name_or_path, config, **options), moe, **sharding)
 
 

@@ -125,6 +125,15 @@ def test_an_moe_trains_on_as_it_is(workspace):
         train("--model_name_or_path", "out", "--output_dir", "other", "--num_experts", "2")
 
 
+def test_an_moe_takes_new_settings_that_steer_training_alone():
+    main(["convert", "dense", "moe", "--num_experts", "4"])
+    train("--model_name_or_path", "moe", "--freeze_dense", "--load_balancing_coef", "0.1", "--max_steps", "2")
+    start, end = (AutoModelForCausalLM.from_pretrained(name) for name in ("moe", "out"))
+    assert end.moe_config == MoEConfig(num_experts=4, freeze_dense=True, load_balancing_coef=0.1)
+    for name, weight in end.named_parameters():
+        assert torch.equal(weight, start.get_parameter(name)) == (".mlp." not in name)
+
+
 def test_dense_weights_freeze_and_routers_take_their_own_rate():
     train("--freeze_dense", "--learning_rate", "0", "--output_dir", "still", "--max_steps", "2")
     train("--freeze_dense", "--router_learning_rate", "0", "--max_steps", "2")
