@@ -21,7 +21,7 @@ from transformers.integrations import get_available_reporting_integrations
 from hf_moe.config import MoEConfig
 from hf_moe.folders import model_folder
 from hf_moe.models.card import write_card
-from hf_moe.models.checkpoints import auto_class, load_tokenizer, load_weights, read_config
+from hf_moe.models.checkpoints import auto_class, check_tokenizer, load_tokenizer, load_weights, read_config
 from hf_moe.models.convert import convert_to_moe
 from hf_moe.models.families import family_of
 from hf_moe.models.hub import check_access, check_dense_is_shared, push_folder
@@ -63,6 +63,7 @@ def run_recipe(recipe: Recipe) -> Trainer:
         if run.push_to_hub:
             check_dense_is_shared(dense)
     tokenizer = _load_tokenizer(recipe.model, chats=isinstance(next(iter(train_source)), Chat))
+    check_tokenizer(tokenizer, config)
     max_length = _max_length(recipe.data.max_length, config)
     train, held_out = prepare(train_source, held_out_source, tokenizer, recipe.data, max_length, args.seed)
 

@@ -201,6 +201,7 @@ def test_a_diverged_run_leaves_no_model(workspace):
         (["--model_name_or_path", "./nowhere"], "no model's folder"),
         (["--model_name_or_path", "bare"], "bare has no tokenizer"),
         (["--model_name_or_path", "classifier"], "recipes train language models"),
+        (["--model_name_or_path", "narrow"], "256 tokens, but the model embeds 100"),
         (["--max_length", "300"], "more than the model's 256 positions"),
         (["--layers", "7"], "7"),
         (["--top_k", "5"], "top_k=5 exceeds"),
@@ -215,6 +216,8 @@ def test_a_diverged_run_leaves_no_model(workspace):
 )
 def test_a_mistake_is_one_message_and_writes_nothing(workspace, flags, message):
     tiny_model().save_pretrained("bare")
+    tiny_model(vocab_size=100, pad_token_id=0).save_pretrained("narrow")
+    tiny_tokenizer().save_pretrained("narrow")
     tiny_model(head="classifier").save_pretrained("classifier")
     with pytest.raises(SystemExit, match=f"hf-moe train: error: .*{message}"):
         train(*flags)
