@@ -66,6 +66,11 @@ def run_recipe(recipe: Recipe) -> Trainer:
     check_tokenizer(tokenizer, config)
     max_length = _max_length(recipe.data.max_length, config)
     train, held_out = prepare(train_source, held_out_source, tokenizer, recipe.data, max_length, args.seed)
+    if args.dataloader_drop_last and len(held_out) < args.eval_batch_size * args.world_size:
+        raise ValueError(
+            f"dataloader_drop_last would drop all {len(held_out)} held-out rows, which fill no batch. "
+            "Lower per_device_eval_batch_size, or remove it."
+        )
 
     set_seed(args.seed)
     callbacks = [LoadBalancingCallback()]

@@ -203,6 +203,7 @@ def test_a_diverged_run_leaves_no_model(workspace):
         (["--model_name_or_path", "classifier"], "recipes train language models"),
         (["--model_name_or_path", "narrow"], "256 tokens, but the model embeds 100"),
         (["--max_length", "300"], "more than the model's 256 positions"),
+        (["--dataloader_drop_last"], "would drop all . held-out rows"),
         (["--layers", "7"], "7"),
         (["--top_k", "5"], "top_k=5 exceeds"),
         (["--output_dir", "dense"], "already holds a model"),
