@@ -4,7 +4,7 @@ import dataclasses
 import typing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import yaml
 from transformers import TrainingArguments
@@ -16,10 +16,19 @@ from hf_moe.training.values import coerce_all, read_mapping
 
 RECIPE_VERSION = 1
 
+
+def _type_of(field: dataclasses.Field) -> Any:
+    """TrainingArguments leaves some choices for its own argument parser to check, and would pass over a wrong one."""
+    if "choices" not in field.metadata:
+        return field.type
+    choices: Any = Literal[tuple(field.metadata["choices"])]
+    return choices | None if field.default is None else choices
+
+
 OWN_TYPES = {key: type_ for group in GROUPS.values() for key, type_ in typing.get_type_hints(group).items()}
 MOE_TYPES = typing.get_type_hints(MoEConfig)
 TRAINER_TYPES = {
-    field.name: field.type
+    field.name: _type_of(field)
     for field in dataclasses.fields(TrainingArguments)
     if field.init and field.name not in OWN_TYPES
 } | {"fsdp": bool | str | None}  # declared as text, yet switched on by True

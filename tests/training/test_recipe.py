@@ -92,6 +92,8 @@ BAD = {
     "max_steps: 0": "at least 1",
     "max_length: 1": "max_length=1",
     "per_device_train_batch_size: 0": "per_device_train_batch_size=0",
+    "train_sampling_strategy: shuffle": "one of random, sequential",
+    "log_level: loud": "one of detail, debug",
     "dtype: half": "one of float32, bfloat16, float16",
     "lr_scheduler_type: cos": "one of linear, cosine",
     "dataset_encoding: ansi-ish": "unknown dataset_encoding",
