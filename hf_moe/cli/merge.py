@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError(f"got the experts {args.expert}. Give two or more, each as --expert MODEL TEXTS [FIELD].")
     check_integer("--tokens", args.tokens, 1)
     try:
-        torch.empty(0, device=args.device)
+        torch.zeros(1, device=args.device).item()
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"--device {args.device} is not usable here ({error}). Try cpu or cuda.") from error
     check_destination(args.output_dir, args.overwrite)

@@ -38,7 +38,7 @@ def locate(name: Name) -> str:
 def read_config(name: Name, revision: str | None = None) -> PreTrainedConfig:
     try:
         return AutoConfig.from_pretrained(locate(name), revision=revision, trust_remote_code=False)
-    except StrictDataclassError as error:
+    except (StrictDataclassError, TypeError) as error:
         raise ValueError(f"The config.json of {name} is not valid. {error}") from error
 
 

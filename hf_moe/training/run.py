@@ -14,6 +14,7 @@ from transformers import (
     PreTrainedTokenizerBase,
     Trainer,
     TrainingArguments,
+    get_scheduler,
     set_seed,
 )
 from transformers.integrations import get_available_reporting_integrations
@@ -121,7 +122,12 @@ def _training_arguments(recipe: Recipe) -> TrainingArguments:
     if recipe.data.dataset_streaming:
         # Rank 0 would otherwise read for all and join their batches, which differ in length.
         defaults["accelerator_config"] = {"dispatch_batches": False}
-    args = TrainingArguments(recipe.run.output_dir, **defaults | chosen)
+    try:
+        args = TrainingArguments(recipe.run.output_dir, **defaults | chosen)
+        if args.lr_scheduler_kwargs:  # which Trainer would look at only once the model has loaded
+            get_scheduler(args.lr_scheduler_type, torch.optim.SGD([torch.zeros(1)]), 1, 2, args.lr_scheduler_kwargs)
+    except TypeError as error:
+        raise ValueError(f"a mapping among Trainer's settings has a key or value it does not take: {error}") from None
     for name in set(args.report_to) - {*get_available_reporting_integrations()}:
         raise ValueError(f"report_to names {name!r}, which is unknown or not installed. Install it, or remove it.")
     return args

@@ -1,6 +1,5 @@
 """The recipe keys that are ours. The others are the fields of MoEConfig and of TrainingArguments."""
 
-import codecs
 from dataclasses import MISSING, dataclass, field
 from typing import Any, Literal
 
@@ -49,7 +48,7 @@ class DataSettings:
         if self.dataset_text_field and (self.dataset_prompt_field or self.dataset_completion_field):
             raise ValueError("set dataset_text_field, or dataset_prompt_field and dataset_completion_field; not both.")
         try:
-            codecs.lookup(self.dataset_encoding or "utf-8")
+            "a".encode(self.dataset_encoding or "utf-8")
         except LookupError:
             raise ValueError(f"unknown dataset_encoding {self.dataset_encoding!r}. Try cp1252 or shift_jis.") from None
 

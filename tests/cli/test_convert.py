@@ -128,6 +128,7 @@ def with_config(**changes):
     ("damage", "message"),
     [
         (shutil.rmtree, "no config.json"),
+        (lambda folder: (folder / "config.json").write_text("3"), "config.json.*not valid"),
         (cut_short, "damaged"),
         (without_a_weight, "lacks 1 weights.*layers.1.mlp.up_proj"),
         (with_config(intermediate_size=48), "lacks 6 weights of the shapes"),

@@ -50,6 +50,7 @@ def test_refuses_another_vocabulary(tmp_path):
         ([*EXPERTS, "--expert", "./typo", "letters.txt"], "./typo is no model's folder"),
         ([*EXPERTS, "--tokens", "0"], "--tokens=0"),
         ([*EXPERTS, "--device", "gpu"], "--device gpu"),
+        ([*EXPERTS, "--device", "meta"], "--device meta"),
         ([*EXPERTS, "--num_experts", "8"], "Set num_experts=2"),
     ],
 )

@@ -97,6 +97,7 @@ BAD = {
     "dtype: half": "one of float32, bfloat16, float16",
     "lr_scheduler_type: cos": "one of linear, cosine",
     "dataset_encoding: ansi-ish": "unknown dataset_encoding",
+    "dataset_encoding: rot13": "unknown dataset_encoding",
     "dataset_streaming: true": "needs max_steps",
     "hub_strategy: end": "no effect",
     "do_train: false": "do_train=False cannot apply",

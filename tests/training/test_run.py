@@ -212,6 +212,8 @@ def test_a_diverged_run_leaves_no_model(workspace):
         (["--resume_from_checkpoint", "dense"], "not a complete checkpoint"),
         (["--expert_parallel_size", "2"], "expert_parallel_size"),
         (["--report_to", "tensorbored"], "report_to names 'tensorbored'"),
+        (["--accelerator_config", '{"split_batch": true}'], "split_batch"),
+        (["--lr_scheduler_type", "cosine", "--lr_scheduler_kwargs", '{"cycles": 2}'], "does not take.*cycles"),
         (["--chat_template_path", "dense"], "has no chat template"),
     ],
 )

@@ -45,6 +45,8 @@ def read_file(path: Path, columns: Columns, encoding: str | None = None) -> Iter
     remedy = "Save it as UTF-8, or name its encoding with dataset_encoding, such as cp1252."
     with open_text(path, encoding, remedy) as file:
         if format_ == "text":
+            if ("text",) not in columns.layouts:
+                logger.warning(f"{path} is read as plain text, by its extension, so the named columns do not apply.")
             yield from _passages(file)
             return
         rows = read_table(file, path, columns) if format_ == "table" else _unwrapped(read_json(file, path), columns)

@@ -180,6 +180,12 @@ def test_a_folder_gives_its_data_files_and_says_what_it_left_out(tmp_path, caplo
     assert "photo.png" in caplog.text
 
 
+def test_a_column_named_for_plain_text_is_not_ignored_in_silence(tmp_path, caplog):
+    (tmp_path / "rows.dat").write_text('{"body": "a"}')
+    assert list(read_texts(str(tmp_path / "rows.dat"), "body")) == ['{"body": "a"}']
+    assert "rows.dat is read as plain text" in caplog.text
+
+
 def test_a_misspelt_file_name_gets_a_suggestion(tmp_path):
     (tmp_path / "stories.txt").write_text("a")
     with pytest.raises(FileNotFoundError, match="Did you mean .*stories.txt"):
