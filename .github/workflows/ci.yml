@@ -29,8 +29,7 @@ jobs:
       - name: Install the releases under test
         run: |
           python -m venv .venv
-          .venv/bin/pip install "$TORCH" --index-url https://download.pytorch.org/whl/cpu
-          .venv/bin/pip install ${{ matrix.pins }}
+          .venv/bin/pip install "$TORCH" ${{ matrix.pins }}
       - run: .ci/run
 
   gpu:
