@@ -28,8 +28,8 @@ def measure(path: Path, model: str) -> tuple[float, float]:
     """CPU seconds to tokenize, pack and store `path`, and the process's peak memory in MB."""
     from transformers import AutoTokenizer
 
-    from hf_moe.training.data.prepare import open_sources, prepare
-    from hf_moe.training.settings import DataSettings
+    from hf_moe.data.prepare import open_sources, prepare
+    from hf_moe.data.settings import DataSettings
 
     tokenizer, settings = AutoTokenizer.from_pretrained(model), DataSettings(str(path))
     start = time.process_time()

@@ -38,8 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     import torch
 
+    from hf_moe.data.sources import read_texts
     from hf_moe.models.merge import merge_to_moe
-    from hf_moe.training.data import read_texts
 
     if len(args.expert) < 2 or any(len(expert) not in (2, 3) for expert in args.expert):
         raise ValueError(f"got the experts {args.expert}. Give two or more, each as --expert MODEL TEXTS [FIELD].")

@@ -62,7 +62,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _sources(args: argparse.Namespace) -> dict[str, Iterable[str]]:
-    from hf_moe.training.data import read_texts
+    from hf_moe.data.sources import read_texts
 
     if not args.data and not args.text:
         raise ValueError("there is no text to route. Name a file after the model, or pass --text.")

@@ -16,7 +16,7 @@ from typing import Any, Literal
 
 import yaml
 
-from hf_moe.training.decoding import open_text
+from hf_moe.data.decoding import open_text
 
 MAX_CHARACTERS = 64 * 1024
 MAX_DEPTH = 8

@@ -9,10 +9,10 @@ from typing import Any, TextIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from hf_moe.training.data.json_values import read_json
-from hf_moe.training.data.records import Columns, Document, Record, compose
-from hf_moe.training.data.tables import read_table
-from hf_moe.training.decoding import open_text
+from hf_moe.data.decoding import open_text
+from hf_moe.data.json_values import read_json
+from hf_moe.data.records import Columns, Document, Record, compose
+from hf_moe.data.tables import read_table
 
 logger = logging.getLogger(__name__)
 

@@ -5,10 +5,10 @@ import tracemalloc
 import datasets
 import pytest
 
-from hf_moe.training.data import prepare as prepare_module
-from hf_moe.training.data import read_texts
-from hf_moe.training.data.prepare import open_sources, prepare
-from hf_moe.training.settings import DataSettings
+from hf_moe.data import prepare as prepare_module
+from hf_moe.data.prepare import open_sources, prepare
+from hf_moe.data.settings import DataSettings
+from hf_moe.data.sources import read_texts
 from tests.helpers import tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer()

@@ -8,9 +8,10 @@ import unicodedata
 import datasets
 import pytest
 
-from hf_moe.training.data import json_values, read_texts
-from hf_moe.training.data.files import read_file
-from hf_moe.training.data.records import Chat, Columns, Completion
+from hf_moe.data import json_values
+from hf_moe.data.files import read_file
+from hf_moe.data.records import Chat, Columns, Completion
+from hf_moe.data.sources import read_texts
 
 TEXTS = ["Hello, world", 'Café is "open"; come', "two\nlines", "NA", "007", "力枫 ✅"]
 ROWS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]

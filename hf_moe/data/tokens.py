@@ -10,7 +10,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerBase
 
-from hf_moe.training.data.records import Chat, Completion, Document, Message, Record
+from hf_moe.data.records import Chat, Completion, Document, Message, Record
 
 logger = logging.getLogger(__name__)
 

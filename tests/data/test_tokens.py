@@ -3,9 +3,9 @@ import random
 import pytest
 from tokenizers.processors import TemplateProcessing
 
-from hf_moe.training.data.files import read_file
-from hf_moe.training.data.records import Chat, Columns, Completion, Document
-from hf_moe.training.data.tokens import IGNORED, PLAIN_CHAT_TEMPLATE, collate, pack, tokenize
+from hf_moe.data.files import read_file
+from hf_moe.data.records import Chat, Columns, Completion, Document
+from hf_moe.data.tokens import IGNORED, PLAIN_CHAT_TEMPLATE, collate, pack, tokenize
 from tests.helpers import EOS, tiny_tokenizer
 
 CHAT = Chat(

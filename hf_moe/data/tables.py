@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from hf_moe.training.data.records import Columns
+from hf_moe.data.records import Columns
 
 logger = logging.getLogger(__name__)
 

@@ -12,10 +12,10 @@ from datasets.exceptions import DatasetGenerationError
 from datasets.fingerprint import Hasher
 from transformers import PreTrainedTokenizerBase
 
-from hf_moe.training.data.records import Columns
-from hf_moe.training.data.sources import Source, open_splits, pick_split
-from hf_moe.training.data.tokens import Row, pack, tokenize
-from hf_moe.training.settings import DataSettings
+from hf_moe.data.records import Columns
+from hf_moe.data.settings import DataSettings
+from hf_moe.data.sources import Source, open_splits, pick_split
+from hf_moe.data.tokens import Row, pack, tokenize
 
 HELD_OUT_SHARE = 0.05
 _FEATURES = datasets.Features({name: datasets.List(datasets.Value("int32")) for name in ("input_ids", "labels")})

@@ -10,8 +10,8 @@ from typing import Any
 
 import datasets
 
-from hf_moe.training.data.files import FORMATS, files_by_split, read_file
-from hf_moe.training.data.records import Columns, Record
+from hf_moe.data.files import FORMATS, files_by_split, read_file
+from hf_moe.data.records import Columns, Record
 
 logger = logging.getLogger(__name__)
 
@@ -77,6 +77,15 @@ def open_splits(
         split: Source(name if len(contents) == 1 else f"{name} ({split})", content, columns, encoding)
         for split, content in contents.items()
     }
+
+
+def read_texts(name: str, field: str | None = None) -> Iterator[str]:
+    """The texts of a file, a folder or a Hub data set, of its training split if it has several.
+
+    A plain-text file comes in passages of a few thousand characters.
+    """
+    splits = open_splits(name, Columns(text=field), streaming=True)
+    return (record.text for record in splits.get("train", next(iter(splits.values()))))
 
 
 def pick_split(splits: dict[str, Source], name: str, setting: str) -> Source:
