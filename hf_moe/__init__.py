@@ -24,11 +24,11 @@ from hf_moe.layers import (
     moe_losses,
 )
 from hf_moe.models import stock  # noqa: F401 (registers experts_implementation="hf_moe")
-from hf_moe.models.convert import convert_to_moe
-from hf_moe.models.export import export_model
-from hf_moe.models.merge import merge_to_moe
-from hf_moe.models.shard import shard_experts
 from hf_moe.parallel import Schedule
+from hf_moe.sharding import shard_experts
+from hf_moe.surgery.convert import convert_to_moe
+from hf_moe.surgery.export import export_model
+from hf_moe.surgery.merge import merge_to_moe
 from hf_moe.training.callback import LoadBalancingCallback
 from hf_moe.training.router_rate import RouterLearningRate
 

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-_PACKAGE = Path(__file__).parent
-_ROOT = _PACKAGE if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent
+_IN_WHEEL = Path(__file__).with_name("shipped")
+_ROOT = _IN_WHEEL if _IN_WHEEL.is_dir() else Path(__file__).parent.parent
 
 
 def resource(path: str) -> Path:

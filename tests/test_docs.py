@@ -15,9 +15,9 @@ import pytest
 
 from hf_moe.cli import main, parse
 from hf_moe.cli.train import recipe_from
-from hf_moe.training.presets import moe_values
-from hf_moe.training.recipe import OWN_TYPES, read_recipe
-from hf_moe.training.values import read_mapping
+from hf_moe.recipes.presets import moe_values
+from hf_moe.recipes.recipe import OWN_TYPES, read_recipe
+from hf_moe.recipes.values import read_mapping
 from tests.helpers import tiny_model, tiny_tokenizer
 
 ROOT = Path(__file__).parent.parent

@@ -54,8 +54,8 @@ def test_both_installs_hold_the_same_files_with_the_kernels_source_among_them(in
     package = installs / "wheel/hf_moe"
     assert files(package) == files(installs / "git/hf_moe")
     for folder in ("csrc", "configs", "recipes"):
-        assert files(package / folder) == files(installs / "source" / folder) != {}
-    assert [path.name for path in (package / "model_cards").iterdir()] == ["template.md"]
+        assert files(package / "shipped" / folder) == files(installs / "source" / folder) != {}
+    assert [path.name for path in (package / "shipped/model_cards").iterdir()] == ["template.md"]
 
 
 @pytest.mark.parametrize("command", ["", *COMMANDS])

@@ -11,7 +11,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from hf_moe.training.values import suggest
+from hf_moe.recipes.values import suggest
 
 COMMANDS = {
     "train": "convert a model and fine-tune it, from a recipe or flags",

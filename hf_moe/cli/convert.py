@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from hf_moe.models.streaming import plan_conversion, write_conversion
+    from hf_moe.surgery.streaming import plan_conversion, write_conversion
 
     if args.output_dir is None and not args.dry_run:
         raise ValueError("OUTPUT_DIR is missing. Name the folder to write after the model, or pass --dry-run.")
@@ -38,8 +38,8 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _summary(plan: "PreTrainedModel") -> str:
-    from hf_moe.models.measure import sizes_of
-    from hf_moe.models.streaming import checkpoint_bytes
+    from hf_moe.reports.measure import sizes_of
+    from hf_moe.surgery.streaming import checkpoint_bytes
 
     sizes, trained = sizes_of(plan), plan.num_parameters(only_trainable=True)
     training = 4 * sizes.total + 12 * trained  # A float32 weight; its gradient and AdamW's two moments.

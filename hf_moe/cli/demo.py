@@ -25,8 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     import torch
 
-    from hf_moe.training.recipe import read_recipe
-    from hf_moe.training.run import run_recipe
+    from hf_moe.recipes.recipe import read_recipe
+    from hf_moe.recipes.run import run_recipe
 
     steps, rows = (300, 16) if torch.cuda.is_available() else (24, 4)
     texts = python_texts()
@@ -70,7 +70,7 @@ def python_texts() -> dict[str, list[str]]:
 
 
 def _loads(model: Any, tokenizer: Any, texts: dict[str, list[str]]) -> str:
-    from hf_moe.models.measure import route
+    from hf_moe.reports.measure import route
 
     sources = route(model, tokenizer, {kind: passages[::40] for kind, passages in texts.items()}, 2048, 128).sources
     width = 5 * model.moe_config.num_experts + 4

@@ -20,9 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     import torch
 
+    from hf_moe.checkpoints.loading import load_moe, load_tokenizer
     from hf_moe.folders import check_destination
-    from hf_moe.models.checkpoints import load_moe, load_tokenizer
-    from hf_moe.models.export import export_model
+    from hf_moe.surgery.export import export_model
 
     check_destination(args.output_dir, args.overwrite)
     model = load_moe(args.model, args.revision)

@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> None:
     import torch
 
     from hf_moe.data.sources import read_texts
-    from hf_moe.models.merge import merge_to_moe
+    from hf_moe.surgery.merge import merge_to_moe
 
     if len(args.expert) < 2 or any(len(expert) not in (2, 3) for expert in args.expert):
         raise ValueError(f"got the experts {args.expert}. Give two or more, each as --expert MODEL TEXTS [FIELD].")
@@ -63,8 +63,8 @@ def run(args: argparse.Namespace) -> None:
 
 def _common_tokenizer(names: list[str]) -> tuple[Any, int]:
     """The tokenizer that the models share, and a length of row that suits them."""
-    from hf_moe.models.checkpoints import load_tokenizer, locate, read_config
-    from hf_moe.models.merge_sources import base_of_adapter, is_adapter
+    from hf_moe.checkpoints.loading import load_tokenizer, locate, read_config
+    from hf_moe.surgery.merge_sources import base_of_adapter, is_adapter
 
     # An adapter is often saved without a tokenizer, and always without the model's config.
     dense, *_ = [base_of_adapter(name) if is_adapter(name) else locate(name) for name in names]

@@ -36,8 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from hf_moe.models.checkpoints import check_tokenizer, load_moe, load_tokenizer, read_history
-    from hf_moe.models.measure import route, sizes_of
+    from hf_moe.checkpoints.loading import check_tokenizer, load_moe, load_tokenizer, read_history
+    from hf_moe.reports.measure import route, sizes_of
     from hf_moe.reports.page import render_page
 
     output = args.output.expanduser()

@@ -15,11 +15,11 @@ import typing
 from typing import TYPE_CHECKING
 
 from hf_moe.cli.options import add_flags, add_moe_arguments, given, with_default
-from hf_moe.training.presets import shipped
-from hf_moe.training.settings import GROUPS
+from hf_moe.recipes.presets import shipped
+from hf_moe.recipes.settings import GROUPS
 
 if TYPE_CHECKING:
-    from hf_moe.training.recipe import Recipe
+    from hf_moe.recipes.recipe import Recipe
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,13 +33,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_more_arguments(parser: argparse.ArgumentParser) -> None:
-    from hf_moe.training.recipe import MOE_TYPES, TRAINER_TYPES
+    from hf_moe.recipes.recipe import MOE_TYPES, TRAINER_TYPES
 
     add_flags(parser, {key: type_ for key, type_ in TRAINER_TYPES.items() if key not in MOE_TYPES}, meanings={})
 
 
 def recipe_from(args: argparse.Namespace) -> "Recipe":
-    from hf_moe.training.recipe import MOE_TYPES, OWN_TYPES, TRAINER_TYPES, read_recipe
+    from hf_moe.recipes.recipe import MOE_TYPES, OWN_TYPES, TRAINER_TYPES, read_recipe
 
     return read_recipe(args.recipe, given(args, ["moe", *MOE_TYPES, *OWN_TYPES, *TRAINER_TYPES]))
 
@@ -47,7 +47,7 @@ def recipe_from(args: argparse.Namespace) -> "Recipe":
 def run(args: argparse.Namespace) -> None:
     from torch import OutOfMemoryError, distributed
 
-    from hf_moe.training.run import run_recipe
+    from hf_moe.recipes.run import run_recipe
 
     try:
         run_recipe(recipe_from(args))

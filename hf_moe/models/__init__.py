@@ -1,1 +1,1 @@
-"""All that knows Transformers' internals: the table of families, conversion, saving, sharding, merging and export."""
+"""Names that stored pickles hold. Nothing else imports them."""

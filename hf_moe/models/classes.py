@@ -1,61 +1,7 @@
-"""Makes each family's config and model classes, and registers them with Transformers' Auto classes."""
+"""Where models that release 0.1.0 pickled look for their classes."""
 
-import inspect
-import re
-from collections.abc import Callable
-from typing import Any
-
-from transformers import (
-    CONFIG_MAPPING,
-    AutoConfig,
-    AutoModel,
-    AutoModelForCausalLM,
-    AutoModelForSequenceClassification,
-    PreTrainedModel,
-)
-
-from hf_moe.models.configuration import ConfigMixin
-from hf_moe.models.families import FAMILIES, PREFIX, Family
-from hf_moe.models.modeling import CausalLM, Classifier, MoEModel, Trunk
-
-MOE_CLASSES: dict[type[PreTrainedModel], type[MoEModel]] = {}
-"""For each dense class, the class that conversion gives it."""
+from hf_moe.modeling import classes
 
 
-def _register(family: Family) -> None:
-    dense_config = CONFIG_MAPPING[family.model_type]
-    config = _subclass(ConfigMixin, dense_config, model_type=PREFIX + family.model_type)
-    AutoConfig.register(config.model_type, config)
-    for auto, mixin in (
-        (AutoModel, Trunk),
-        (AutoModelForCausalLM, CausalLM),
-        (AutoModelForSequenceClassification, Classifier),
-    ):
-        dense = auto._model_mapping[dense_config]
-        attributes = {"forward": _with_signature(mixin.forward, dense.forward)} if "forward" in vars(mixin) else {}
-        arguments = tuple(inspect.signature(dense.forward).parameters)[1:]
-        moe = MOE_CLASSES[dense] = _subclass(mixin, dense, config_class=config, dense_class=dense, **attributes)
-        moe.forward_arguments = arguments
-        moe.trunk_class = MOE_CLASSES[AutoModel._model_mapping[dense_config]]
-        auto.register(config, moe)
-
-
-def _subclass(mixin: type, dense: type, **attributes: Any) -> Any:
-    """`LlamaModel` gives `LlamaHfMoeModel`. Transformers reads the task from the end of the name."""
-    name = re.sub(r"(?=Config|LMHead|For|Model)", "HfMoe", dense.__name__, count=1)
-    cls = globals()[name] = type(name, (mixin, dense), {"__module__": __name__, **attributes})  # where pickle looks
-    return cls
-
-
-def _with_signature(forward: Callable[..., Any], dense_forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Trainer and `generate` read from the signature which inputs a model takes."""
-
-    def signed(self: MoEModel, *args: Any, **kwargs: Any) -> Any:
-        return forward(self, *args, **kwargs)
-
-    signed.__signature__ = inspect.signature(dense_forward)  # type: ignore[attr-defined]
-    return signed
-
-
-for _family in FAMILIES.values():
-    _register(_family)
+def __getattr__(name: str) -> type:
+    return getattr(classes, name)

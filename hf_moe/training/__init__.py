@@ -1,1 +1,1 @@
-"""Fine-tuning: the callback, the data and the recipe runner."""
+"""What joins an MoE to Transformers' Trainer: the routers' loss and the callbacks."""

@@ -12,8 +12,8 @@ from transformers.trainer_callback import CallbackHandler
 from hf_moe.kernels import RouterTotals
 from hf_moe.layers.losses import balance_loss
 from hf_moe.layers.steps import sum_over_ranks
-from hf_moe.models.auxiliary import TrainingCall, enclosing_call
-from hf_moe.models.modeling import converted_model
+from hf_moe.modeling.mixins import converted_model
+from hf_moe.training.auxiliary import TrainingCall, enclosing_call
 
 COLLAPSED = 0.95  # the part of a layer's assignments that the busier half of its experts must not reach
 

@@ -5,7 +5,7 @@ from typing import Any
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from hf_moe.config import check_number
-from hf_moe.models.modeling import converted_model
+from hf_moe.modeling.mixins import converted_model
 
 
 class RouterLearningRate(TrainerCallback):

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_moe import MoEConfig, convert_to_moe
 from hf_moe.cli import main
-from hf_moe.models import streaming
+from hf_moe.surgery import streaming
 from tests.helpers import HEADS, tiny_model, tiny_moe, tiny_tokenizer
 
 

@@ -9,7 +9,7 @@ import torch
 
 from hf_moe import convert_to_moe
 from hf_moe.cli import main
-from hf_moe.models.measure import route
+from hf_moe.reports.measure import route
 from tests.helpers import perturb, tiny_model, tiny_moe, tiny_tokenizer
 
 MARKUP = '</div><script>document.title = "ran"</script><img src="/pixel.png"> {{ 6 * 7 }} &amp; naïve 日本語'

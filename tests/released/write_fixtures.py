@@ -51,7 +51,7 @@ def write():
         model.save_pretrained(f"layouts/{name}")
         outputs[name] = model(runs.IDS)[0]
 
-    model = converted(dense())
+    model = converted(dense("gpt2"))  # a pickled Llama names a private function of the `kernels` package
     outputs["pickled"] = model(runs.IDS).logits
     model.train()(runs.IDS, attention_mask=runs.IDS > 3, labels=runs.IDS).loss.backward()  # which leaves state behind
     model.zero_grad()

@@ -5,8 +5,8 @@ import shutil
 from pathlib import Path
 
 from hf_moe.folders import check_destination
-from hf_moe.training.distributed import is_complete, last_checkpoint
-from hf_moe.training.recipe import Recipe, read_recipe
+from hf_moe.recipes.distributed import is_complete, last_checkpoint
+from hf_moe.recipes.recipe import Recipe, read_recipe
 
 RECIPE_FILE = "resolved_recipe.yaml"
 # What may differ when an interrupted run moves to other hardware, or to another folder.

@@ -19,24 +19,24 @@ from transformers import (
 )
 from transformers.integrations import get_available_reporting_integrations
 
+from hf_moe.checkpoints.loading import auto_class, check_tokenizer, load_tokenizer, load_weights, read_config
+from hf_moe.checkpoints.trained import pin_dense
 from hf_moe.config import MoEConfig
 from hf_moe.data.decoding import open_text
 from hf_moe.data.prepare import open_sources, prepare
 from hf_moe.data.records import Chat
 from hf_moe.data.tokens import PLAIN_CHAT_TEMPLATE, collate
 from hf_moe.folders import model_folder
-from hf_moe.models.card import write_card
-from hf_moe.models.checkpoints import auto_class, check_tokenizer, load_tokenizer, load_weights, read_config
-from hf_moe.models.convert import convert_to_moe
-from hf_moe.models.families import family_of
-from hf_moe.models.hub import check_access, check_dense_is_shared, push_folder
-from hf_moe.models.trained import pin_dense
+from hf_moe.hub import check_access, check_dense_is_shared, push_folder
+from hf_moe.recipes.distributed import prepare_to_resume, sharding_options
+from hf_moe.recipes.recipe import Recipe
+from hf_moe.recipes.resuming import checkpoint_to_resume, claim_folder
+from hf_moe.recipes.settings import ModelSettings
+from hf_moe.reports.card_facts import write_card
+from hf_moe.surgery.convert import convert_to_moe
 from hf_moe.training.callback import LoadBalancingCallback
-from hf_moe.training.distributed import prepare_to_resume, sharding_options
-from hf_moe.training.recipe import Recipe
-from hf_moe.training.resuming import checkpoint_to_resume, claim_folder
 from hf_moe.training.router_rate import RouterLearningRate
-from hf_moe.training.settings import ModelSettings
+from hf_moe.upcycling.families import family_of
 
 logger = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from torch.distributed import checkpoint as distributed_checkpoint
 from transformers import AutoModelForCausalLM, Trainer
 from transformers.trainer_utils import sort_checkpoints
 
-from hf_moe.models.shard import is_sharded
 from hf_moe.parallel import Schedule
+from hf_moe.sharding import is_sharded
 
 logger = logging.getLogger(__name__)
 

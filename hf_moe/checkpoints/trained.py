@@ -16,9 +16,9 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
-from hf_moe.models.checkpoints import auto_class
-from hf_moe.models.families import family_of
-from hf_moe.models.upcycle import named_weights
+from hf_moe.checkpoints.loading import auto_class
+from hf_moe.upcycling.families import family_of
+from hf_moe.upcycling.weights import named_weights
 
 FORMAT_VERSION = 1
 VARIANT = "trained"  # the file is model.trained.safetensors, which no loader mistakes for a whole model

@@ -9,10 +9,10 @@ from transformers import PreTrainedModel
 
 from hf_moe.config import MoEConfig
 from hf_moe.layers import LowRankExperts
-from hf_moe.models.convert import convert_to_moe
-from hf_moe.models.families import DenseMLP, family_of
-from hf_moe.models.merge_routers import Batch, fit_routers
-from hf_moe.models.merge_sources import Source, check_alike, open_source
+from hf_moe.surgery.convert import convert_to_moe
+from hf_moe.surgery.merge_routers import Batch, fit_routers
+from hf_moe.surgery.merge_sources import Source, check_alike, open_source
+from hf_moe.upcycling.families import DenseMLP, family_of
 
 
 @torch.no_grad()

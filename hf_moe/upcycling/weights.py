@@ -14,7 +14,7 @@ from torch import Tensor
 
 from hf_moe.config import MoEConfig
 from hf_moe.layers.build import split_width
-from hf_moe.models.families import DenseMLP
+from hf_moe.upcycling.families import DenseMLP
 
 ROUTER_STD = 0.02  # small, but not zero: a zero router sends every token to the same experts
 

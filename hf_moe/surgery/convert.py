@@ -9,12 +9,12 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from hf_moe.config import MoEConfig
-from hf_moe.models.classes import MOE_CLASSES
-from hf_moe.models.configuration import SENTINEL
-from hf_moe.models.families import family_of
-from hf_moe.models.modeling import MoEModel, become, build_layers, wants_sharding
-from hf_moe.models.shard import distribute, plan_sharding
+from hf_moe.modeling.classes import MOE_CLASSES
+from hf_moe.modeling.configuration import SENTINEL
+from hf_moe.modeling.mixins import MoEModel, become, build_layers, wants_sharding
 from hf_moe.parallel import Schedule
+from hf_moe.sharding import distribute, plan_sharding
+from hf_moe.upcycling.families import family_of
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor, distributed, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from hf_moe.checkpoints.trained import load_trained, save_trained
 from hf_moe.config import MoEConfig
+from hf_moe.hub import push_model
 from hf_moe.layers import moe_losses
-from hf_moe.models.auxiliary import TrainingCall, label_share
-from hf_moe.models.configuration import SENTINEL
-from hf_moe.models.families import family_of
-from hf_moe.models.hub import push_model
-from hf_moe.models.mlp import MoEMLP, freezes_dense, moe_from_mlp
-from hf_moe.models.shard import load_sharded
-from hf_moe.models.trained import load_trained, save_trained
+from hf_moe.modeling.configuration import SENTINEL
 from hf_moe.parallel import Schedule
+from hf_moe.sharding import load_sharded
+from hf_moe.training.auxiliary import TrainingCall, label_share
+from hf_moe.upcycling.families import family_of
+from hf_moe.upcycling.mlp import MoEMLP, freezes_dense, moe_from_mlp
 
 TAGS = ["hf_moe", "moe"]
 

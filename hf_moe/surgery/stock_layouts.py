@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import MixtralConfig, PreTrainedConfig, PreTrainedModel, Qwen2MoeConfig, Qwen3MoeConfig
 
 from hf_moe.layers import LowRankExperts, MoELayer
-from hf_moe.models.families import family_of
+from hf_moe.upcycling.families import family_of
 
 # Qwen2-MoE always has a shared expert. Where ours has none it gets zeros, as wide as one block of llama.cpp's K-quants.
 _UNUSED_SHARED_WIDTH = 256

@@ -7,12 +7,12 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from hf_moe.config import MoEConfig
+from hf_moe.folders import STUB_NAME
 
 # A dense class would load our checkpoint with random MLPs, and only warn. But it refuses an `experts_implementation`
 # that is not registered, and quotes it. Checkpoints hold this text, so it must stay understood.
 SENTINEL = "hf_moe checkpoint: import hf_moe, then load it with an AutoModel class"
 
-STUB_NAME = "modeling_hf_moe"
 AUTO_MAP = {
     "AutoConfig": f"{STUB_NAME}.Config",
     "AutoModel": f"{STUB_NAME}.Model",

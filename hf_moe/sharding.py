@@ -10,10 +10,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from transformers import PreTrainedModel
 
-from hf_moe.models.families import family_of
-from hf_moe.models.shard_accelerate import announce_fsdp, count_processes, join_processes
+from hf_moe.compat.fsdp import announce_fsdp, count_processes, join_processes
 from hf_moe.parallel import Schedule
 from hf_moe.parallel.mesh import MeshExchange, check_sizes, expert_mesh, keep_own_experts, stage_state_on_host
+from hf_moe.upcycling.families import family_of
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from hf_moe.config import MoEConfig
+from hf_moe.recipes.values import coerce_all, read_mapping
 from hf_moe.resources import resource
-from hf_moe.training.values import coerce_all, read_mapping
 
 
 def shipped(folder: str) -> dict[str, Path]:

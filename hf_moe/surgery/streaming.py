@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
+from hf_moe.checkpoints.loading import Name, auto_class, load_tokenizer, load_weights, read_config
 from hf_moe.config import MoEConfig
 from hf_moe.folders import check_destination, model_folder
-from hf_moe.models.checkpoints import Name, auto_class, load_tokenizer, load_weights, read_config
-from hf_moe.models.convert import convert_to_moe
-from hf_moe.models.families import family_of
-from hf_moe.models.mlp import moe_from_mlp
+from hf_moe.surgery.convert import convert_to_moe
+from hf_moe.upcycling.families import family_of
+from hf_moe.upcycling.mlp import moe_from_mlp
 
 
 def plan_conversion(

@@ -4,7 +4,7 @@ from transformers import TrainingArguments
 from hf_moe.cli import parse
 from hf_moe.cli.train import recipe_from
 from hf_moe.config import MoEConfig
-from hf_moe.training.presets import moe_values, shipped
+from hf_moe.recipes.presets import moe_values, shipped
 
 REQUIRED = "model_name_or_path: base\ndataset_name: a.txt\noutput_dir: out\n"
 

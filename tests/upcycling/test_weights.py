@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from hf_moe import MoEConfig, convert_to_moe
-from hf_moe.models.mlp import moe_from_mlp
+from hf_moe.upcycling.mlp import moe_from_mlp
 from tests.helpers import random_ids, relative_error, tiny_model, tiny_moe
 
 EXACT_LAYOUTS = {

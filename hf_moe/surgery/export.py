@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from hf_moe.checkpoints.loading import auto_class
 from hf_moe.folders import WEIGHT_FILES, files_matching, model_folder
 from hf_moe.kernels import use_kernels
-from hf_moe.models.card import write_card
-from hf_moe.models.checkpoints import auto_class
-from hf_moe.models.measure import evaluating
-from hf_moe.models.stock_layouts import Target, stock_config, stock_weights, target_of
+from hf_moe.reports.card_facts import write_card
+from hf_moe.reports.measure import evaluating
+from hf_moe.surgery.stock_layouts import Target, stock_config, stock_weights, target_of
 
 logger = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ import yaml
 from transformers import TrainingArguments
 
 from hf_moe.config import MoEConfig, check_integer, check_number
-from hf_moe.training.presets import find, moe_values
-from hf_moe.training.settings import GROUPS, DataSettings, ModelSettings, ParallelSettings, RunSettings
-from hf_moe.training.values import coerce_all, read_mapping
+from hf_moe.recipes.presets import find, moe_values
+from hf_moe.recipes.settings import GROUPS, DataSettings, ModelSettings, ParallelSettings, RunSettings
+from hf_moe.recipes.values import coerce_all, read_mapping
 
 RECIPE_VERSION = 1
 

@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingA
 
 from hf_moe import LoadBalancingCallback, MoEConfig, convert_to_moe, shard_experts
 from hf_moe.cli import main
-from hf_moe.models.card import write_card
-from hf_moe.models.hub import check_access
+from hf_moe.hub import check_access
+from hf_moe.reports.card_facts import write_card
 from tests.helpers import perturb, random_ids, tiny_model, tiny_moe, tiny_tokenizer
 from tests.ranks import run_ranks
 from tests.stand_in_hub import READ_TOKEN, stand_in_hub

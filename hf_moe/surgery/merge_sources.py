@@ -11,9 +11,9 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import find_adapter_config_file, is_peft_available
 
-from hf_moe.models.checkpoints import load_weights, read_config
-from hf_moe.models.families import family_of
-from hf_moe.models.modeling import MoEModel
+from hf_moe.checkpoints.loading import load_weights, read_config
+from hf_moe.modeling.mixins import MoEModel
+from hf_moe.upcycling.families import family_of
 
 Source = nn.Module | str | os.PathLike[str]
 

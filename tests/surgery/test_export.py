@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, MixtralForCausalLM
 
 from hf_moe import MoEConfig, convert_to_moe
 from hf_moe.cli import main
-from hf_moe.models.export import export_model
+from hf_moe.surgery.export import export_model
 from tests.helpers import HEADS, perturb, random_ids, relative_error, tiny_model, tiny_moe, tiny_tokenizer
 
 LLAMA3_ROPE = {

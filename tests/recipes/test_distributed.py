@@ -20,8 +20,8 @@ from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 from transformers import AutoModelForCausalLM
 
 from hf_moe.cli import main
+from hf_moe.recipes.distributed import last_checkpoint, sharding_options
 from hf_moe.resources import resource
-from hf_moe.training.distributed import last_checkpoint, sharding_options
 from tests.helpers import perturb, relative_error, tiny_model, tiny_moe, tiny_tokenizer
 from tests.ranks import SECONDS, run_ranks
 from tests.sharded import GLOBAL_BATCH, NO_ROUTER_LOSS

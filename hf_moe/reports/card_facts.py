@@ -16,8 +16,8 @@ from transformers import PreTrainedModel
 
 from hf_moe.config import MoEConfig
 from hf_moe.folders import TOKENIZER_FILES, WEIGHT_FILES, files_matching
-from hf_moe.models.measure import load_on_own_text, sizes_of
 from hf_moe.reports.card import CARD, PLOT, Card, described_weights, render_card
+from hf_moe.reports.measure import load_on_own_text, sizes_of
 
 
 def write_card(

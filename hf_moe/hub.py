@@ -23,11 +23,10 @@ from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import httpx, validate_repo_id
 from transformers import PreTrainedModel
 
-from hf_moe.folders import CONFIG_FILES, TOKENIZER_FILES, WEIGHT_FILES, files_matching
-from hf_moe.models.card import describe, digest_of_weights, is_hub_id, read_card
-from hf_moe.models.checkpoints import check_whole, load_moe, read_config
-from hf_moe.models.configuration import STUB_NAME
+from hf_moe.checkpoints.loading import check_whole, load_moe, read_config
+from hf_moe.folders import CONFIG_FILES, STUB_NAME, TOKENIZER_FILES, WEIGHT_FILES, files_matching
 from hf_moe.reports.card import CARD, PLOT, Card, described_weights, renamed, render_card
+from hf_moe.reports.card_facts import describe, digest_of_weights, is_hub_id, read_card
 
 logger = logging.getLogger(__name__)
 

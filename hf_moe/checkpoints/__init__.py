@@ -1,0 +1,1 @@
+"""Opening saved models, and saving just their trained part."""

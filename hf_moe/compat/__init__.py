@@ -1,0 +1,1 @@
+"""Every use of a private name or an unwritten habit of another library, so that its upgrades break one folder."""

@@ -1,0 +1,1 @@
+"""Converted models' classes and configs."""

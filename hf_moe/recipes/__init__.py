@@ -1,0 +1,1 @@
+"""The settings of `hf-moe train`, and the runner that follows them."""

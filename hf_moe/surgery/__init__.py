@@ -1,0 +1,1 @@
+"""Making one kind of model from another: convert, merge and export."""

@@ -1,0 +1,1 @@
+"""A dense model's MLPs, and the MoE layers that take their place."""
