@@ -1,28 +1,96 @@
-"""The training rows and the held-out rows of a run."""
+"""The training rows and the held-out rows of a run, and what the run should know about them."""
 
+import hashlib
 import itertools
+import json
+import logging
 import math
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
 from functools import partial
-from importlib import resources
+from logging.handlers import BufferingHandler
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import datasets
 import numpy as np
 from datasets.exceptions import DatasetGenerationError
 from datasets.fingerprint import Hasher
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from hf_moe.data.records import Columns
+from hf_moe.data.chats.template import PLAIN_CHAT_TEMPLATE, ChatTemplate
+from hf_moe.data.columns import Columns
+from hf_moe.data.packing import COLUMNS, Row, count_learned, keep_apart, pack
+from hf_moe.data.records import Chat, Record
 from hf_moe.data.settings import DataSettings
 from hf_moe.data.sources import Source, open_splits, pick_split
-from hf_moe.data.tokens import Row, pack, tokenize
+from hf_moe.data.tokens import IGNORED, tokenize
+
+logger = logging.getLogger(__name__)
 
 HELD_OUT_SHARE = 0.05
-_FEATURES = datasets.Features({name: datasets.List(datasets.Value("int32")) for name in ("input_ids", "labels")})
+_FEATURES = datasets.Features({name: datasets.List(datasets.Value("int32")) for name in COLUMNS})
+
+
+class Counts(NamedTuple):
+    """The size of some rows."""
+
+    rows: int
+    tokens: int
+    learned_tokens: int
+
+
+@dataclass(frozen=True)
+class Data:
+    """A run's data.
+
+    Attributes:
+        train: The rows to train on.
+        held_out: The rows to evaluate on.
+        counts: Of `train`; None for a stream, whose size is not known.
+        fingerprint: Changes when the records or their chat template do, and not with a file's path or date.
+            Of a stream it covers the first records and the files' sizes.
+        end_ids: The tokens with which the model learns to end its turn in a chat.
+        tokenizer: The one that made the rows.
+    """
+
+    train: datasets.Dataset | datasets.IterableDataset
+    held_out: datasets.Dataset
+    counts: Counts | None
+    fingerprint: str
+    end_ids: list[int]
+    tokenizer: PreTrainedTokenizerBase
+
+    def ready(self, model: PreTrainedModel) -> Callable[[list[Row]], dict[str, Any]]:
+        """Have `model` stop where its turn ends and keep packed examples apart. Returns the collator to train with."""
+        stops = model.generation_config.eos_token_id
+        stops = [] if stops is None else [stops] if isinstance(stops, int) else list(stops)
+        if new := [token for token in self.end_ids if token not in stops]:
+            model.generation_config.eos_token_id = stops + new
+        return keep_apart(model)
+
+    def examples(self, count: int = 3, mark: Callable[[str], str] = "⟦{}⟧".format) -> list[str]:
+        """The first `count` training rows as text, with `mark` applied to each stretch of learned tokens."""
+        return [_marked(row, self.tokenizer, mark) for row in itertools.islice(self.train, count)]
+
+
+@dataclass
+class _Facts:
+    """What is noted of a source while its rows are made."""
+
+    rows: int = 0
+    tokens: int = 0
+    learned_tokens: int = 0
+    digest: str = ""
+    has_chats: bool = False
+    end_ids: list[int] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
 
 def open_sources(settings: DataSettings) -> tuple[Source, Source | None]:
-    """The data to train on, and to evaluate on if there is any apart from it."""
+    """The data that `settings` name to train on, and to evaluate on if there is any apart from it."""
     columns = Columns(settings.dataset_text_field, settings.dataset_prompt_field, settings.dataset_completion_field)
     open_ = partial(
         open_splits, columns=columns, encoding=settings.dataset_encoding, streaming=settings.dataset_streaming
@@ -44,9 +112,19 @@ def prepare(
     settings: DataSettings,
     max_length: int,
     seed: int = 0,
-) -> tuple[datasets.Dataset | datasets.IterableDataset, datasets.Dataset]:
-    """Tokenize and pack. Without `held_out`, rows are taken out of `train`: the same ones, whatever the `seed`."""
+) -> Data:
+    """Tokenize and pack.
+
+    Args:
+        train: The source to train on.
+        held_out: The one to evaluate on. Without it, rows are taken out of `train`: the same ones for every `seed`.
+        tokenizer: The model's. If the data has chats and it has no chat template, it is given a plain one.
+        settings: The recipe's keys about data.
+        max_length: The most tokens in a row.
+        seed: For the order of a stream.
+    """
     rows = partial(_rows, tokenizer, max_length, settings.packing)  # not a closure: loader workers may be spawned
+    most, facts, held_out_facts = settings.max_eval_samples, _Facts(), _Facts()
 
     def require(found: int, needed: int, source: Source) -> None:
         if found < needed:
@@ -56,27 +134,34 @@ def prepare(
             )
 
     def share_of(total: int) -> int:
-        require(total, 2, train)
-        return min(math.ceil(HELD_OUT_SHARE * total), settings.max_eval_samples)
+        require(total, 1 if held_out else 2, train)
+        return 0 if held_out else min(math.ceil(HELD_OUT_SHARE * total), most)
 
-    if held_out is not None:
-        evaluation = list(rows(held_out, stop=settings.max_eval_samples))
+    if held_out:
+        evaluation = list(rows(held_out, stop=most, facts=held_out_facts))
         require(len(evaluation), 1, held_out)
     if settings.dataset_streaming:
-        if held_out is None:
-            head = list(rows(train, stop=math.ceil(settings.max_eval_samples / HELD_OUT_SHARE)))
-            evaluation = head[: share_of(len(head))]
+        head = list(rows(train, stop=most if held_out else math.ceil(most / HELD_OUT_SHARE), facts=facts))
+        taken, counts = head[: share_of(len(head))], None
         # After IterableDataset.skip, some releases of `datasets` cannot reshuffle for a second epoch.
-        start = len(evaluation) if held_out is None else 0
-        stream = datasets.IterableDataset.from_generator(partial(rows, train, start), _FEATURES)
-        return stream.shuffle(seed=seed), datasets.Dataset.from_list(evaluation, _FEATURES)
+        dataset = datasets.IterableDataset.from_generator(partial(rows, train, len(taken)), _FEATURES).shuffle(seed)
+    else:
+        dataset, facts = _store(partial(rows, train), key=(train.version, tokenizer, max_length, settings.packing))
+        count = share_of(facts.rows)
+        order = np.random.default_rng(0).permutation(facts.rows) if count else range(facts.rows)
+        taken = list(dataset.select(order[:count], keep_in_memory=True))
+        dataset = dataset.select(order[count:], keep_in_memory=True)
+        tokens = facts.tokens - sum(len(row["input_ids"]) for row in taken)
+        counts = Counts(len(dataset), tokens, facts.learned_tokens - sum(map(count_learned, taken)))
 
-    stored = _store(partial(rows, train), key=(train.version, tokenizer, max_length, settings.packing))
-    if held_out is not None:
-        require(len(stored), 1, train)
-        return stored, datasets.Dataset.from_list(evaluation, _FEATURES)
-    count, order = share_of(len(stored)), np.random.default_rng(0).permutation(len(stored))
-    return stored.select(order[count:], keep_in_memory=True), stored.select(order[:count], keep_in_memory=True)
+    has_chats = facts.has_chats or held_out_facts.has_chats
+    if has_chats and tokenizer.chat_template is None:
+        logger.warning("The tokenizer has no chat template, so it is given a plain one: 'User: ...\\nAssistant: ...'.")
+        tokenizer.chat_template = PLAIN_CHAT_TEMPLATE
+    unread = train.size if settings.dataset_streaming else None
+    fingerprint = _digest([facts.digest, unread, held_out_facts.digest, has_chats and tokenizer.chat_template])
+    held_out_rows = datasets.Dataset.from_list(evaluation if held_out else taken, _FEATURES)
+    return Data(dataset, held_out_rows, counts, fingerprint, facts.end_ids, tokenizer)
 
 
 def _rows(
@@ -86,16 +171,72 @@ def _rows(
     source: Source,
     start: int = 0,
     stop: int | None = None,
+    facts: _Facts | None = None,
 ) -> Iterator[Row]:
-    return itertools.islice(pack(tokenize(source, tokenizer), max_length, packing), start, stop)
+    template, facts = ChatTemplate(tokenizer), facts or _Facts()
+    rows = pack(tokenize(_noted(source, facts), tokenizer, template, max_length), max_length, packing)
+    for row in itertools.islice(rows, start, stop):
+        facts.rows += 1
+        facts.tokens += len(row["input_ids"])
+        facts.learned_tokens += count_learned(row)
+        yield row
+    facts.end_ids = sorted(template.end_ids)
 
 
-def _store(rows: Callable[[], Iterator[Row]], key: tuple) -> datasets.Dataset:
-    """Write the rows to the `datasets` cache, once for all ranks and runs, and map them from there."""
-    if next(rows(), None) is None:
-        return datasets.Dataset.from_list([])
-    code = sorted(file.read_bytes() for file in resources.files(__package__).iterdir() if file.name.endswith(".py"))
+def _noted(records: Iterable[Record], facts: _Facts) -> Iterator[Record]:
+    # The records are hashed and not their tokens, since many templates write today's date.
+    for record in records:
+        facts.has_chats |= isinstance(record, Chat)
+        facts.digest = _digest([facts.digest, *(value for key, value in vars(record).items() if key != "where")])
+        yield record
+
+
+def _digest(values: list[Any]) -> str:
+    return hashlib.sha256(json.dumps(values, default=str).encode()).hexdigest()[:32]
+
+
+def _store(rows: Callable[..., Iterator[Row]], key: tuple) -> tuple[datasets.Dataset, _Facts]:
+    """Write the rows to the `datasets` cache, once for all ranks and runs, and map them from there.
+
+    One more row at the end holds the facts, so that a run that finds the cache gives the same figures and warnings.
+    """
+
+    def with_facts() -> Iterator[dict[str, Any]]:
+        facts = _Facts()
+        with _holding_warnings(facts.warnings):
+            yield from (row | {"facts": None} for row in rows(facts=facts))
+        yield {name: [] for name in COLUMNS} | {"facts": json.dumps(asdict(facts))}
+
+    code = sorted(file.read_bytes() for file in Path(__file__).parent.rglob("*.py"))
+    features = datasets.Features(_FEATURES | {"facts": datasets.Value("string")})
     try:
-        return datasets.Dataset.from_generator(rows, _FEATURES, fingerprint=Hasher.hash((key, code)))
+        dataset = datasets.Dataset.from_generator(with_facts, features, fingerprint=Hasher.hash((key, code)))
     except DatasetGenerationError as error:
         raise error.__cause__ or error from None
+    facts = _Facts(**json.loads(dataset[-1]["facts"]))
+    for warning in facts.warnings:
+        logger.warning(warning)
+    return dataset.remove_columns("facts"), facts
+
+
+@contextmanager
+def _holding_warnings(warnings: list[str]) -> Iterator[None]:
+    package, handler = logging.getLogger(__package__), BufferingHandler(sys.maxsize)
+    package.addHandler(handler)
+    propagates, package.propagate = package.propagate, False
+    try:
+        yield
+    finally:
+        package.removeHandler(handler)
+        package.propagate = propagates
+        warnings += (record.getMessage() for record in handler.buffer)
+
+
+def _marked(row: Row, tokenizer: PreTrainedTokenizerBase, mark: Callable[[str], str]) -> str:
+    # Each stretch is decoded with all before it, as some tokenizers drop the space that opens a text.
+    text, shown, end = "", 0, 0
+    for is_learned, labels in itertools.groupby(row["labels"], lambda label: label != IGNORED):
+        end += len(list(labels))
+        stretch = tokenizer.decode(row["input_ids"][:end], clean_up_tokenization_spaces=False).rstrip("\ufffd")[shown:]
+        text, shown = text + (mark(stretch) if is_learned else stretch), shown + len(stretch)
+    return text

@@ -3,17 +3,27 @@
 import difflib
 import logging
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import datasets
+from transformers import PreTrainedTokenizerBase
 
-from hf_moe.data.files import FORMATS, files_by_split, read_file
-from hf_moe.data.records import Columns, Record
+from hf_moe.data.chats.template import ChatTemplate
+from hf_moe.data.columns import Columns
+from hf_moe.data.decoding import COMPRESSIONS
+from hf_moe.data.files import FORMATS, read_file
+from hf_moe.data.files.arrow import BATCH, read_batches
+from hf_moe.data.files.folders import files_by_split
+from hf_moe.data.records import PASSAGE, Chat, Document, LeftOut, Record, passages
+from hf_moe.data.tokens import opening_ids
 
 logger = logging.getLogger(__name__)
+
+_LONGEST_WHOLE = 100_000  # characters of a document
 
 
 @dataclass(frozen=True)
@@ -26,17 +36,22 @@ class Source:
     encoding: str | None = None
 
     def __iter__(self) -> Iterator[Record]:
-        empty = total = 0
-        for record in self._rows():
-            total += 1
-            if record is None:
-                empty += 1
-            else:
-                yield record
-        if empty == total:
+        left_out: Counter[str] = Counter()
+        total = 0
+        try:
+            for record in self._rows():
+                total += 1
+                if isinstance(record, LeftOut):
+                    left_out[record.reason] += 1
+                elif isinstance(record, Document) and len(text := record.text) > _LONGEST_WHOLE:
+                    yield from passages(text[start : start + PASSAGE] for start in range(0, len(text), PASSAGE))
+                else:
+                    yield record
+        finally:  # a stream may be left long before its end
+            for reason, count in left_out.items():
+                logger.warning(f"{self.name}: left out {count:,} of {total:,} rows, which {reason}.")
+        if left_out.total() == total:
             raise ValueError(f"{self.name} has no text to learn: it is empty, or none of its rows has an answer.")
-        if empty:
-            logger.warning(f"{self.name}: left out {empty:,} of {total:,} rows, which have no text or no answer.")
 
     @property
     def version(self) -> Any:
@@ -47,10 +62,16 @@ class Source:
             content = self.content._fingerprint
         return content, repr(self.columns), self.encoding
 
-    def _rows(self) -> Iterable[Record | None]:
+    @property
+    def size(self) -> int | None:
+        """The bytes in its files, if it is read from files."""
+        return sum(path.stat().st_size for path in self.content) if isinstance(self.content, list) else None
+
+    def _rows(self) -> Iterable[Record | LeftOut]:
         if isinstance(self.content, list):
             return (row for path in self.content for row in read_file(path, self.columns, self.encoding))
-        return (self.columns.read(row, f"{self.name}, row {number}") for number, row in enumerate(self.content, 1))
+        rows = read_batches(self.content.with_format("arrow").iter(BATCH))
+        return (self.columns.read(row, f"{self.name}, row {number}") for number, row in enumerate(rows, 1))
 
 
 def open_splits(
@@ -79,13 +100,21 @@ def open_splits(
     }
 
 
-def read_texts(name: str, field: str | None = None) -> Iterator[str]:
-    """The texts of a file, a folder or a Hub data set, of its training split if it has several.
+def read_texts(name: str, field: str | None = None, tokenizer: PreTrainedTokenizerBase | None = None) -> Iterator[str]:
+    """The texts of a data set, of its training split if it has several. A long document comes in passages.
 
-    A plain-text file comes in passages of a few thousand characters.
+    Args:
+        name: A file, a folder or a Hub id.
+        field: The column of text, where that is not clear.
+        tokenizer: Whose template to render chats with. Without one, their turns are joined by line breaks.
     """
     splits = open_splits(name, Columns(text=field), streaming=True)
-    return (record.text for record in splits.get("train", next(iter(splits.values()))))
+    records = splits.get("train", next(iter(splits.values())))
+    if tokenizer is None:
+        return (record.text for record in records)
+    # Whoever tokenizes a text adds this token, and a template has written it already.
+    template, bos = ChatTemplate(tokenizer), tokenizer.decode(opening_ids(tokenizer))
+    return (template.text(record).removeprefix(bos) if isinstance(record, Chat) else record.text for record in records)
 
 
 def pick_split(splits: dict[str, Source], name: str, setting: str) -> Source:
@@ -99,7 +128,7 @@ def _from_hub(name: str, config: str | None, streaming: bool) -> Any:
     path = Path(name).expanduser()
     neighbours = [str(other) for other in path.parent.glob("*")]
     guess = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(str(path), neighbours, 1, 0.8))
-    if path.suffix.lower() in (*FORMATS, ".gz") or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+    if path.suffix.lower() in (*FORMATS, *COMPRESSIONS) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise FileNotFoundError(f"there is no file or folder {name}.{guess}")
     try:
         return datasets.load_dataset(name, config, streaming=streaming)

@@ -24,8 +24,6 @@ from hf_moe.checkpoints.trained import pin_dense
 from hf_moe.config import MoEConfig
 from hf_moe.data.decoding import open_text
 from hf_moe.data.prepare import open_sources, prepare
-from hf_moe.data.records import Chat
-from hf_moe.data.tokens import PLAIN_CHAT_TEMPLATE, collate
 from hf_moe.folders import model_folder
 from hf_moe.hub import check_access, check_dense_is_shared, push_folder
 from hf_moe.recipes.distributed import prepare_to_resume, sharding_options
@@ -63,13 +61,13 @@ def run_recipe(recipe: Recipe) -> Trainer:
         dense, _ = pin_dense(config.base_model_name_or_path if hasattr(config, "moe") else config.name_or_path, folder)
         if run.push_to_hub:
             check_dense_is_shared(dense)
-    tokenizer = _load_tokenizer(recipe.model, chats=isinstance(next(iter(train_source)), Chat))
+    tokenizer = _load_tokenizer(recipe.model)
     check_tokenizer(tokenizer, config)
     max_length = _max_length(recipe.data.max_length, config)
-    train, held_out = prepare(train_source, held_out_source, tokenizer, recipe.data, max_length, args.seed)
-    if args.dataloader_drop_last and len(held_out) < args.eval_batch_size * args.world_size:
+    data = prepare(train_source, held_out_source, tokenizer, recipe.data, max_length, args.seed)
+    if args.dataloader_drop_last and len(data.held_out) < args.eval_batch_size * args.world_size:
         raise ValueError(
-            f"dataloader_drop_last would drop all {len(held_out)} held-out rows, which fill no batch. "
+            f"dataloader_drop_last would drop all {len(data.held_out)} held-out rows, which fill no batch. "
             "Lower per_device_eval_batch_size, or remove it."
         )
 
@@ -77,12 +75,13 @@ def run_recipe(recipe: Recipe) -> Trainer:
     callbacks = [LoadBalancingCallback()]
     if run.router_learning_rate is not None:
         callbacks.append(RouterLearningRate(run.router_learning_rate))
+    model = _load_model(recipe.model, config, moe, sharding)
     trainer = Trainer(
-        _load_model(recipe.model, config, moe, sharding),
+        model,
         args,
-        data_collator=collate,
-        train_dataset=train,
-        eval_dataset=held_out,
+        data_collator=data.ready(model),
+        train_dataset=data.train,
+        eval_dataset=data.held_out,
         processing_class=tokenizer,
         callbacks=callbacks,
     )
@@ -152,15 +151,12 @@ def _conversion(recipe: Recipe, config: PreTrainedConfig) -> MoEConfig:
     return MoEConfig.from_dict(saved)
 
 
-def _load_tokenizer(settings: ModelSettings, chats: bool) -> PreTrainedTokenizerBase:
+def _load_tokenizer(settings: ModelSettings) -> PreTrainedTokenizerBase:
     tokenizer = load_tokenizer(settings.model_name_or_path, settings.model_revision)
     if tokenizer is None:
         raise FileNotFoundError(f"{settings.model_name_or_path} has no tokenizer. Save one beside the model.")
     if settings.chat_template_path is not None:
         tokenizer.chat_template = _read_chat_template(settings.chat_template_path)
-    elif chats and tokenizer.chat_template is None:
-        logger.warning("The tokenizer has no chat template, so it is given a plain one: 'User: ...\\nAssistant: ...'.")
-        tokenizer.chat_template = PLAIN_CHAT_TEMPLATE
     return tokenizer
 
 

@@ -8,9 +8,9 @@ import unicodedata
 import datasets
 import pytest
 
-from hf_moe.data import json_values
+from hf_moe.data.columns import Columns
 from hf_moe.data.files import read_file
-from hf_moe.data.records import Chat, Columns, Completion
+from hf_moe.data.records import Chat, Completion
 from hf_moe.data.sources import read_texts
 
 TEXTS = ["Hello, world", 'Café is "open"; come', "two\nlines", "NA", "007", "力枫 ✅"]
@@ -111,7 +111,7 @@ BAD = {
     "half-emoji.jsonl": ('{"text": "a \\ud83d"}\n', "line 1: .*half of a character"),
     "deep.jsonl": ('{"a":' * 100_000, "nested too deeply"),
     "role.jsonl": ('{"messages": [{"role": "bot", "content": "a"}]}', "unknown role 'bot'"),
-    "sharegpt.jsonl": ('{"messages": [{"from": "gpt", "value": "a"}]}', "needs a 'role' and a 'content'"),
+    "no-role.jsonl": ('{"messages": [{"speaker": "gpt", "value": "a"}]}', "needs a 'role' and a 'content'"),
     "no-answer.jsonl": ('{"messages": [{"role": "user", "content": "a"}]}', "none of its rows has an answer"),
     "cut.txt.gz": (gzip.compress(b"a" * 100)[:-6], "not a whole gzip file"),
     "cut.parquet": (b"PAR1", "not a whole Parquet file"),
@@ -138,14 +138,11 @@ def test_chats_come_from_messages_from_a_cell_and_from_a_pair_of_lists(tmp_path)
     rows = [{"messages": turns}, {"Messages": json.dumps(turns)}, {"prompt": turns[:3], "completion": turns[3:]}]
     path.write_text(lines(rows))
     chats = list(read_file(path, Columns()))
-    assert chats == [Chat(turns), Chat(turns), Chat(turns, first_learned=3)]
-    assert [chat.answers for chat in chats] == [[1, 3], [1, 3], [3]]
+    assert chats == [Chat(turns, [1, 3]), Chat(turns, [1, 3]), Chat(turns, [3])]
 
 
-@pytest.mark.parametrize("block", [1, 2, 7, 50])
-def test_json_reads_the_same_wherever_a_block_ends(tmp_path, monkeypatch, block):
-    monkeypatch.setattr(json_values, "_BLOCK", block)
-    rows = [row | {"flags": [True, None, -1.5e3]} for row in ROWS]
+def test_json_may_hold_whatever_python_writes(tmp_path):
+    rows = [row | {"flags": [True, None, -1.5e3, float("nan"), float("-inf"), 10**30]} for row in ROWS]
     for content in (json.dumps(rows), json.dumps(rows, indent=1), lines(rows)):
         assert read(tmp_path, "a.json", content) == TEXTS
 
@@ -182,8 +179,8 @@ def test_a_folder_gives_its_data_files_and_says_what_it_left_out(tmp_path, caplo
 
 
 def test_a_column_named_for_plain_text_is_not_ignored_in_silence(tmp_path, caplog):
-    (tmp_path / "rows.dat").write_text('{"body": "a"}')
-    assert list(read_texts(str(tmp_path / "rows.dat"), "body")) == ['{"body": "a"}']
+    (tmp_path / "rows.dat").write_text("body: a")
+    assert list(read_texts(str(tmp_path / "rows.dat"), "body")) == ["body: a"]
     assert "rows.dat is read as plain text" in caplog.text
 
 

@@ -23,8 +23,8 @@ def write(path, texts):
 
 def prepared(name, seed=0, **settings):
     settings = DataSettings(str(name), **settings)
-    parts = prepare(*open_sources(settings), TOKENIZER, settings, max_length=8, seed=seed)
-    parts = pickle.loads(pickle.dumps(parts))  # as a spawned loader worker gets them
+    data = prepare(*open_sources(settings), TOKENIZER, settings, max_length=8, seed=seed)
+    parts = pickle.loads(pickle.dumps([data.train, data.held_out]))  # as a spawned loader worker gets them
     return [[TOKENIZER.decode(row["input_ids"], skip_special_tokens=True) for row in part] for part in parts]
 
 

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
 
 from hf_moe import MoEConfig
 from hf_moe.cli import main
-from hf_moe.data.tokens import PLAIN_CHAT_TEMPLATE
+from hf_moe.data.chats.template import PLAIN_CHAT_TEMPLATE
 from tests.helpers import tiny_model, tiny_moe, tiny_tokenizer
 from tests.stand_in_hub import TOKEN, stand_in_hub
 

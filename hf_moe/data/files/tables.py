@@ -6,17 +6,20 @@ Cells stay strings, since a reader that infers types turns the text "NA" into a 
 import csv
 import itertools
 import logging
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from hf_moe.data.records import Columns
+from hf_moe.data.columns import Columns
+from hf_moe.data.records import MAX_CHARACTERS, TOO_LONG
 
 logger = logging.getLogger(__name__)
 
 MAX_LINES_ABOVE_HEADER = 50
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
+_LONGEST_HEADER = 1 << 20  # characters
 
 
 class _Header(NamedTuple):
@@ -27,7 +30,7 @@ class _Header(NamedTuple):
 
 def read_table(file: TextIO, path: Path, columns: Columns) -> Iterator[tuple[int, dict[str, str]]]:
     """Yield each row that is not blank, with the line that it starts on."""
-    csv.field_size_limit(2**31 - 1)  # the default is 128 KB, and a cell may hold a book
+    csv.field_size_limit(MAX_CHARACTERS)  # the default is 128 KB, and a cell may hold a book
     header = _find_header(file, path, columns)
     if header is None:
         return
@@ -44,17 +47,16 @@ def read_table(file: TextIO, path: Path, columns: Columns) -> Iterator[tuple[int
                 yield line, dict(zip(header.names, cells, strict=False))
             line = header.line + reader.line_num + 1
     except csv.Error as error:
-        raise ValueError(
-            f"{path}, line {line}: {error}. Put a cell that holds a separator, a line break or a quote in quotes, "
-            "and double the quotes inside it."
-        ) from None
+        advice = "Quote a cell that holds a separator, a line break or a quote, and double the quotes inside it."
+        problem = TOO_LONG if "field limit" in str(error) else f"{error}. {advice}"
+        raise ValueError(f"{path}, line {line}: {problem}") from None
     if header.line > 1:
         logger.warning(f"{path}: took line {header.line} for the header, and left out what stands above it.")
 
 
 def _find_header(file: TextIO, path: Path, columns: Columns) -> _Header | None:
     """The first line that names the wanted columns. Whatever stands above it is a title."""
-    top = enumerate(itertools.islice(file, MAX_LINES_ABOVE_HEADER + 1), start=1)
+    top = enumerate((line[:_LONGEST_HEADER] for line in itertools.islice(file, MAX_LINES_ABOVE_HEADER + 1)), start=1)
     lines = [line for line in itertools.starmap(_as_header, top) if line.names]
     if not lines:
         return None
@@ -62,7 +64,9 @@ def _find_header(file: TextIO, path: Path, columns: Columns) -> _Header | None:
         line
         for line, below in itertools.pairwise([*lines, lines[-1]])
         # A title may itself be the word "Text".
-        if columns.found_in(line.names) and not (columns.found_in(below.names) and len(below.names) > len(line.names))
+        if columns.found_in(line.names)
+        and not (columns.found_in(below.names) and len(below.names) > len(line.names))
+        and not _is_under_a_header(line, lines)
     )
     header = next(headers, lines[0])
     try:
@@ -70,6 +74,19 @@ def _find_header(file: TextIO, path: Path, columns: Columns) -> _Header | None:
     except ValueError as error:
         raise ValueError(f"{path}, line {header.line}: {error}") from None
     return header
+
+
+def _is_under_a_header(line: _Header, lines: list[_Header]) -> bool:
+    """Whether `line` is a row of data that happens to hold a word such as "text"."""
+    above = [other for other in lines if other.line < line.line]
+    if _looks_like_names(line):  # then a blank line may part it from a title that does too
+        above = [other for i, other in enumerate(above) if other.line + len(above) - i == line.line]
+    return any(len(other.names) >= len(line.names) and _looks_like_names(other) for other in above)
+
+
+def _looks_like_names(line: _Header) -> bool:
+    name = r"\w[\w.-]*" if len(line.names) == 1 else r"([^\W\d].{0,40}(?<![.!?]))?"
+    return all(re.fullmatch(name, cell.strip()) for cell in line.names)
 
 
 def _as_header(number: int, line: str) -> _Header:

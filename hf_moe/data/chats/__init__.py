@@ -1,0 +1,1 @@
+"""Chats: their messages, and what a chat template makes of them."""

@@ -1,0 +1,141 @@
+"""Messages and tools as data sets write them (OpenAI, ShareGPT, TRL, Axolotl), in the one form that templates take."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from hf_moe.data.records import MAX_CHARACTERS, MAX_DEPTH, TOO_DEEP, TOO_LONG, Message, as_text, fold
+
+REASONING = ("reasoning_content", "thinking", "reasoning")
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_OTHER_NAMES = {
+    "human": "user",
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "ai", "model", "function_call", "tool_call"), "assistant"),
+    **dict.fromkeys(("function", "function_response", "tool_response", "observation", "ipython"), "tool"),
+}
+# Each of these, if false or 0, makes a turn one that is read and not learned.
+_SWITCHES = ("weight", "train", "training", "loss", "loss_mask")
+_UNSUPPORTED = ("train_detail", "training_detail", "loss_scale", "audio", "images")
+
+
+def read_messages(value: Any) -> list[Message]:
+    """The turns in `value`: a list, one message, or either as JSON. One that is not to be learned has `weight` 0."""
+    return [_message(message) for message in read_list(value, "messages")]
+
+
+def read_tools(value: Any) -> list[dict[str, Any]]:
+    """The tools' definitions in `value`: a list, one tool, or either as JSON."""
+    return [_as_function(tool, "a tool") for tool in read_list(value, "tools")]
+
+
+def read_list(value: Any, name: str) -> list[Any]:
+    """`value` as a list, which may be empty. `name` says in an error what it holds."""
+    value = from_json(value, name) or []
+    if not isinstance(value, list | Mapping):
+        raise ValueError(f"expected a list of {name}, not {value!r:.60}.")
+    return value if isinstance(value, list) else [value]
+
+
+def from_json(value: Any, name: str) -> Any:
+    """Decode `value` if it is a string, as a table's cell or an API holds it. `name` says in an error what it holds."""
+    if not isinstance(value, str):
+        return value
+    if len(value) > MAX_CHARACTERS:
+        raise ValueError(TOO_LONG)
+    try:
+        decoded = json.loads(value) if value.strip() else None
+    except json.JSONDecodeError as error:
+        raise ValueError(f"the {name} {value!r:.60} are not JSON ({error}). Write them with json.dumps.") from None
+    except RecursionError:
+        raise ValueError(TOO_DEEP) from None
+    _check(decoded)
+    return decoded
+
+
+def _check(value: Any, depth: int = 0) -> None:
+    if depth > MAX_DEPTH:
+        raise ValueError(TOO_DEEP)
+    if isinstance(value, str):
+        as_text(value)
+    elif isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            _check(item, depth + 1)
+
+
+def _message(written: Any) -> Message:
+    written = from_json(written, "messages") if isinstance(written, str) and written.startswith("{") else written
+    fields = {fold(key): value for key, value in written.items()} if isinstance(written, Mapping) else {}
+    has_content = fields.keys() & {"content", "value", "tool_calls", "function_call", "refusal"}
+    # Arrow gives every message the keys of all, and templates test whether a key is there.
+    fields = {key: value for key, value in fields.items() if value is not None}
+    speaker = fields.pop("role" if "role" in fields else "from", None)
+    if speaker is None or not has_content:
+        raise ValueError(f"a message needs a 'role' and a 'content' (or 'from' and 'value'), unlike {written!r:.80}.")
+    name = fold(str(speaker))
+    role = _OTHER_NAMES.get(name, name)
+    if role not in _ROLES:
+        raise ValueError(f"unknown role {speaker!r}. Use one of {', '.join(_ROLES)}.")
+    for key in filter(fields.get, _UNSUPPORTED):
+        raise ValueError(f"a message has {key!r}, but only whole turns of text can be learned. Remove it.")
+
+    content = fields.pop(next((key for key in ("content", "value", "refusal") if key in fields), ""), None)
+    calls = read_list(fields.pop("tool_calls", None) or fields.pop("function_call", None), "tool_calls")
+    if name in ("function_call", "tool_call") and not calls:
+        calls, content = read_list(content, "tool_calls"), None
+    message = {"role": role, "content": _content(content, role)}
+    if calls:
+        message["tool_calls"] = [_call(call) for call in calls]
+    if not all([is_on(key, fields.pop(key)) for key in _SWITCHES if key in fields]):  # noqa: C419 (each is popped)
+        message["weight"] = 0
+    reasoning = {key: as_text(fields.pop(key)) for key in REASONING if key in fields}
+    return message | {key: text for key, text in reasoning.items() if text} | fields
+
+
+def is_on(key: str, value: Any) -> bool:
+    """Whether the `value` of the switch `key` says to learn. It may be a table's cell."""
+    word = fold(str(value)).removesuffix(".0")
+    if word not in ("0", "false", "1", "true"):
+        raise ValueError(f"{key} is {value!r:.40}, but a text is learned (1 or true) or not (0 or false). Set one.")
+    return word in ("1", "true")
+
+
+def _content(content: Any, role: str) -> str:
+    is_parts = isinstance(content, list) and all(isinstance(part, Mapping) and "type" in part for part in content)
+    if role == "tool" and isinstance(content, list | Mapping | float | bool) and not (is_parts and content):
+        return json.dumps(content, ensure_ascii=False, default=str)  # a result, stored as the tool gave it
+    return "".join(map(_part, content)) if isinstance(content, list) else as_text(content)
+
+
+def _part(part: Any) -> str:
+    if not isinstance(part, Mapping):
+        return as_text(part)
+    kind = part.get("type") or "text"
+    if kind not in ("text", "input_text", "output_text") or "text" not in part:
+        raise ValueError(
+            f"a message has a part of type {kind!r}, but only parts such as {{'type': 'text', 'text': ...}} can be "
+            f"learned, unlike {part!r:.60}. Remove the part or its row."
+        )
+    return as_text(part["text"])
+
+
+def _call(written: Any) -> dict[str, Any]:
+    call = _as_function(written, "a tool call")
+    function = call["function"]
+    arguments = from_json(function.pop("arguments", function.pop("parameters", None)), "arguments") or {}
+    if not isinstance(arguments, Mapping):
+        raise ValueError(f"the arguments of {function['name']} are {arguments!r:.60}. Store them as one JSON object.")
+    function["arguments"] = arguments
+    return call
+
+
+def _as_function(written: Any, kind: str) -> dict[str, Any]:
+    """Older formats give the function alone, without the {"type": "function", "function": ...} around it."""
+    entry = from_json(written, "tools")
+    entry = {key: value for key, value in entry.items() if value is not None} if isinstance(entry, Mapping) else {}
+    if "function" not in entry:
+        around = {key: entry.pop(key) for key in ("id", "type") if key in entry}
+        entry = around | {"type": "function", "function": entry}
+    function = from_json(entry["function"], "tools")
+    if not isinstance(function, Mapping) or not function.get("name"):
+        raise ValueError(f"{kind} needs a function with a 'name', unlike {written!r:.80}.")
+    return entry | {"function": dict(function)}

@@ -1,0 +1,183 @@
+"""What a row of a data set means, by its columns."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from hf_moe.data.chats.messages import from_json, is_on, read_list, read_messages, read_tools
+from hf_moe.data.records import Chat, Completion, Document, LeftOut, Message, Record, as_text, fold
+
+Layout = tuple[str, ...]
+_USUAL: list[Layout] = [("text",), ("messages",), ("prompt", "completion")]
+# ShareGPT's, Alpaca's and Dolly's. They count only where a row has none of the usual ones.
+_OTHERS: list[Layout] = [("conversations",), ("conversation",), ("instruction", "output"), ("instruction", "response")]
+_CHATS = ("messages", "conversations", "conversation")
+_INSTRUCTION = ("instruction", "input", "context")
+_SYSTEM = ("system", "system_prompt", "system_message")
+_MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The columns that the user named. With none, the usual names are looked for."""
+
+    text: str | None = None
+    prompt: str | None = None
+    completion: str | None = None
+
+    @property
+    def named(self) -> Layout | None:
+        """The columns that make a record, if the user named any."""
+        if self.text:
+            return (self.text,)
+        return (self.prompt or "prompt", self.completion or "completion") if self.prompt or self.completion else None
+
+    def found_in(self, names: Iterable[str]) -> list[Layout]:
+        """The sets of columns among `names` that would make a record, whatever their letter case."""
+        present = {fold(name) for name in names}
+
+        def among(layouts: list[Layout]) -> list[Layout]:
+            return [layout for layout in layouts if present.issuperset(map(fold, layout))]
+
+        return among([self.named]) if self.named else among(_USUAL) or among(_OTHERS)
+
+    def choose(self, names: list[str]) -> list[str]:
+        """Those of `names` that make the record."""
+        found = self.found_in(names)
+        way_out = "Name the one to use with dataset_text_field, or dataset_prompt_field and dataset_completion_field."
+        if not found:
+            way_out = _preference(map(fold, names)) or way_out
+            wanted = _listed([self.named] if self.named else _USUAL)
+            raise ValueError(f"no column {wanted} among {names!r:.300}. {way_out}")
+        if len(found) > 1:
+            raise ValueError(f"the text could be in {_listed(found)}. {way_out}")
+        return [_only_match(wanted, names) for wanted in found[0]]
+
+    def read(self, row: Any, where: str) -> Record | LeftOut:
+        """The record in `row`. `where` opens any error."""
+        try:
+            if isinstance(row, str):
+                return _document(row)
+            if not isinstance(row, Mapping):
+                raise ValueError(f'expected an object such as {{"text": "..."}}, not {row!r:.60}.')
+            names = self.choose(list(row))
+            values = [row[name] for name in names]
+            is_chat = fold(names[0]) in _CHATS or isinstance(values[0], list) or (self.text and _is_turns(values[0]))
+            if len(names) == 1 and not is_chat:
+                return _document(values[0])
+            rest = {fold(name): value for name, value in row.items() if name not in names}
+            if left_out := self._screen(values[-1], rest):
+                return left_out
+            if len(names) == 1:
+                return _chat([], read_messages(values[0]), rest, where)
+            return self._pair(fold(names[0]), values[0], values[1], rest, where)
+        except ValueError as error:
+            raise ValueError(f"{where}: {error}") from None
+
+    def _pair(self, name: str, prompt: Any, completion: Any, rest: dict[str, Any], where: str) -> Record | LeftOut:
+        """A prompt in the column `name` and its completion: a chat, if anything about the row needs a template."""
+        is_instruction = name in _INSTRUCTION and (not self.named or rest.keys() & _INSTRUCTION)
+        if is_instruction and not _is_turns(prompt):
+            parts = (as_text(prompt if key == name else rest.get(key)) for key in _INSTRUCTION)
+            prompt = "\n\n".join(filter(str.strip, parts))
+        has_context = is_instruction or rest.keys() & {*_SYSTEM, "history", "tools", "functions"}
+        if not (has_context or _is_turns(prompt) or _is_turns(completion)):
+            record = Completion(as_text(prompt), as_text(completion))
+            return record if record.completion.strip() else LeftOut()
+        context, learned = _turns(prompt, "user"), _turns(completion, "assistant")
+        # In much preference data the completion is the whole conversation, the prompt included.
+        if context and context[-1] in learned and learned[0]["role"] != "assistant":
+            end = learned.index(context[-1], len(context) - 1 if learned[: len(context)] == context else 0) + 1
+            context, learned = learned[:end], learned[end:]
+        return _chat(_history(rest.get("history")) + context, learned, rest, where)
+
+    def _screen(self, answer: Any, rest: dict[str, Any]) -> LeftOut | None:
+        """Heed the columns in `rest` that say whether `answer` should be learned at all."""
+        for key in filter(rest.get, _MEDIA):
+            raise ValueError(f"the row has {key!r}, but only text can be learned. Remove the column or the row.")
+        if not self.named and rest.get("chosen") not in (None, answer) and (advice := _preference(rest)):
+            raise ValueError(advice)
+        for key in ("label", "kto_tag"):
+            word = fold(str(rest.get(key))).removesuffix(".0")
+            if word == "false":
+                return LeftOut(f"have {key} false")
+            if word == "0" and not self.named:
+                raise ValueError(
+                    f"{key} is 0, which may mark a bad answer or be a class. Write false to leave the row out; to "
+                    "learn it, name its columns with dataset_text_field or dataset_completion_field."
+                )
+        if rest.get("weight") not in (None, "") and not is_on("weight", rest["weight"]):
+            return LeftOut("have weight 0")
+        return None
+
+
+def _preference(names: Iterable[str]) -> str | None:
+    if {"chosen", "rejected"} <= set(names):
+        return (
+            "'chosen' and 'rejected' are preference data, and a run learns one answer. To learn the chosen ones, set "
+            "dataset_completion_field to chosen and dataset_prompt_field to the prompts' column, if there is one, or "
+            "else dataset_text_field to chosen."
+        )
+    return None
+
+
+def _listed(layouts: list[Layout]) -> str:
+    return " or ".join(" with ".join(map(repr, layout)) for layout in layouts)
+
+
+def _only_match(wanted: str, names: list[str]) -> str:
+    matches = [name for name in names if name == wanted] or [name for name in names if fold(name) == fold(wanted)]
+    if len(matches) > 1:
+        raise ValueError(f"the columns {matches} have the same name. Rename all but one.")
+    return matches[0]
+
+
+def _is_turns(value: Any) -> bool:
+    return bool(_MESSAGES_AS_TEXT.match(value)) if isinstance(value, str) else isinstance(value, list | Mapping)
+
+
+def _turns(value: Any, role: str) -> list[Message]:
+    if _is_turns(value):
+        return read_messages(value)
+    return [{"role": role, "content": text}] if (text := as_text(value)).strip() else []
+
+
+def _document(value: Any) -> Document | LeftOut:
+    text = as_text(value).strip()
+    return Document(text) if text else LeftOut()
+
+
+def _history(value: Any) -> list[Message]:
+    """The turns before a prompt: messages, or pairs of a question and its answer."""
+    entries = read_list(value, "history")
+    if not all(isinstance(entry, list) and len(entry) == 2 for entry in entries):
+        return read_messages(entries)
+    return [turn for question, answer in entries for turn in _turns(question, "user") + _turns(answer, "assistant")]
+
+
+def _chat(context: list[Message], learned: list[Message], rest: dict[str, Any], where: str) -> Chat | LeftOut:
+    messages = context + learned
+    for key in _SYSTEM:
+        system = _turns(rest.get(key), "system")
+        if system and messages and system != messages[:1]:
+            if messages[0]["role"] in ("system", "developer"):
+                raise ValueError(f"the column {key!r} and the first message are different system prompts. Keep one.")
+            messages = system + messages
+    places = range(len(messages) - len(learned), len(messages))
+    answers = [i for i in places if messages[i]["role"] == "assistant" and messages[i].get("weight", 1)]
+    if not any(messages[i]["content"].strip() or messages[i].get("tool_calls") for i in answers):
+        return LeftOut()
+    return Chat(messages, answers, _variables(rest), where)
+
+
+def _variables(rest: dict[str, Any]) -> dict[str, Any]:
+    chosen = from_json(rest.get("chat_template_kwargs"), "chat_template_kwargs") or {}
+    if not isinstance(chosen, Mapping):
+        raise ValueError(f'chat_template_kwargs is {chosen!r:.60}. Write an object: {{"enable_thinking": false}}.')
+    given = {
+        "tools": read_tools(rest.get("tools") or rest.get("functions")),
+        "documents": read_list(rest.get("documents"), "documents"),
+    }
+    return {key: value for key, value in chosen.items() if value is not None} | {k: v for k, v in given.items() if v}

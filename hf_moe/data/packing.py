@@ -1,0 +1,131 @@
+"""From examples to rows and batches, in which no example sees another."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel
+from transformers.masking_utils import create_masks_for_generate
+from transformers.modeling_flash_attention_utils import prepare_fa_kwargs_from_position_ids
+
+from hf_moe.data.records import Document
+from hf_moe.data.tokens import IGNORED, Tokenized
+
+logger = logging.getLogger(__name__)
+
+Row = dict[str, list[int]]
+COLUMNS = ("input_ids", "labels", "position_ids")
+_MASKED_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+_FLASH_ARGUMENTS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+_warn_once = cache(logger.warning)
+
+
+def pack(examples: Iterable[Tokenized], max_length: int, packing: bool | None) -> Iterator[Row]:
+    """Lay examples out in rows of at most `max_length` tokens. In a row, each example's positions count from 0.
+
+    A document flows on into the next row. A completion or a chat is never parted from its prompt: it starts a new row
+    if it does not fit, and is cut short if it fits in none. Examples share a row if `packing`; by default documents do.
+    """
+    ids: list[int] = []
+    labels: list[int] = []
+    opens: list[bool] = []
+    too_long = 0
+
+    def take(count: int) -> Iterator[Row]:
+        for start in range(0, count, max_length):
+            row = _row(*(column[start : start + max_length] for column in (ids, labels, opens)))
+            if count_learned(row):
+                yield row
+        del ids[:count], labels[:count], opens[:count]
+
+    try:
+        for record, new_ids, new_labels in examples:
+            flows = isinstance(record, Document)
+            shares = flows if packing is None else packing
+            if not flows:
+                too_long += len(new_ids) > max_length
+                new_ids, new_labels = new_ids[:max_length], new_labels[:max_length]
+                if not shares or len(ids) + len(new_ids) > max_length:
+                    yield from take(len(ids))
+            ids += new_ids
+            labels += new_labels
+            opens += [index == 0 and getattr(record, "starts", True) for index in range(len(new_ids))]
+            keeps_rest = shares or not getattr(record, "ends", True)
+            yield from take(len(ids) - len(ids) % max_length if keeps_rest else len(ids))
+        yield from take(len(ids))
+    finally:  # a stream may be left long before its end
+        if too_long:
+            logger.warning(f"{too_long:,} example(s) were cut to max_length={max_length}. Raise it to learn all.")
+
+
+def _row(ids: list[Any], labels: list[Any], opens: list[Any]) -> Row:
+    positions, position = [], -1
+    for is_first in opens:
+        positions.append(position := 0 if is_first else position + 1)
+    # Nothing of its own predicts an example's first token.
+    labels = [label if position else IGNORED for label, position in zip(labels, positions, strict=True)]
+    return {"input_ids": ids, "labels": labels, "position_ids": positions}
+
+
+def count_learned(row: Row) -> int:
+    """The tokens of `row` that the loss covers."""
+    return len(row["labels"]) - row["labels"].count(IGNORED)
+
+
+def collate(rows: list[Row], warning: str | None = None) -> dict[str, Tensor]:
+    """Pad `rows` on the right. The mask hides the padding, so the tokenizer needs no token for it.
+
+    A batch with packed rows also gets each token's position and the number of its example, unless there is a
+    `warning` to give that the model could not use them.
+    """
+
+    def padded(column: str, value: int = 0) -> Tensor:
+        return pad_sequence([torch.tensor(row[column]) for row in rows], batch_first=True, padding_value=value)
+
+    ids = padded("input_ids")
+    mask = torch.arange(ids.shape[1]) < torch.tensor([[len(row["input_ids"])] for row in rows])
+    batch = {"input_ids": ids, "attention_mask": mask.long(), "labels": padded("labels", IGNORED)}
+    if not any(row.get("position_ids", []).count(0) > 1 for row in rows):
+        return batch
+    if warning:
+        _warn_once(warning)
+        return batch
+    positions = torch.where(mask, padded("position_ids"), (~mask).cumsum(1) - 1)  # padding is one more example
+    return batch | {"position_ids": positions, "seq_idx": (positions == 0).cumsum(1).int() - 1}
+
+
+def keep_apart(model: PreTrainedModel) -> Callable[[list[Row]], dict[str, Tensor]]:
+    """Make `model` mask packed examples from each other, and return its collator, which warns if it cannot."""
+    trunk = model.get_decoder()
+    mixers = set(getattr(trunk.config, "layer_types", None) or ()) - _MASKED_LAYERS
+    mixers |= {"convolution" for module in trunk.modules() if isinstance(module, nn.Conv1d)}
+    if mixers:
+        warning = (
+            f"Examples that share a row see each other, since {trunk.config.model_type} has layers that no attention "
+            f"mask stops ({', '.join(sorted(mixers))}). To keep them apart, set packing: false."
+        )
+        return partial(collate, warning=warning)
+    trunk.register_forward_pre_hook(_mask_examples, with_kwargs=True)
+    return collate
+
+
+def _mask_examples(trunk: PreTrainedModel, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    """Hand the trunk finished masks.
+
+    Transformers finds packed examples by their positions, but only in some models, and only without a padding mask,
+    which the balance loss needs.
+    """
+    if kwargs.pop("seq_idx", None) is None:
+        return args, kwargs
+    positions = kwargs["position_ids"]
+    like_hidden = torch.empty(*positions.shape, 0, dtype=trunk.dtype, device=positions.device)
+    masks = create_masks_for_generate(trunk.config, like_hidden, None, None, positions)
+    if any(mask is None for mask in (masks.values() if isinstance(masks, dict) else [masks])):
+        # FlashAttention takes the examples' borders instead, and finds them by itself only in a batch of one row.
+        borders, longest = prepare_fa_kwargs_from_position_ids(positions)
+        kwargs |= dict(zip(_FLASH_ARGUMENTS, (*borders, *longest), strict=True))
+    return args, kwargs | {"attention_mask": masks, "use_cache": False}
