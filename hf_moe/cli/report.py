@@ -3,7 +3,7 @@
   hf-moe report smol-moe plays.txt maths.jsonl code.py --text "Bonjour à tous"
 
 Each file, folder, Hub data set or --text is one row of the comparison. If there is only one, its first texts are
-compared. The page needs no network and no other file.
+compared. Chats are rendered by the tokenizer's template. The page needs no network and no other file.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import os
 from collections.abc import Iterable
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 from hf_moe.config import check_integer
 
@@ -45,11 +46,11 @@ def run(args: argparse.Namespace) -> None:
         raise FileExistsError(f"{output} exists. Choose another --output, or replace a file with --overwrite.")
     check_integer("max_tokens", args.max_tokens, 1)
     check_integer("max_length", args.max_length, 1)
-    sources = _sources(args)
+    tokenizer = load_tokenizer(args.tokenizer) if args.tokenizer else load_tokenizer(args.model, args.revision)
+    sources = _sources(args, tokenizer)
     history = args.trainer_state and read_history(args.trainer_state.expanduser())
 
     model = load_moe(args.model, args.revision, device_map="auto")
-    tokenizer = load_tokenizer(args.tokenizer) if args.tokenizer else load_tokenizer(args.model, args.revision)
     if tokenizer is None:
         raise FileNotFoundError(f"{args.tokenizer or args.model} has no tokenizer. Name one with --tokenizer.")
     check_tokenizer(tokenizer, model.config)
@@ -61,7 +62,7 @@ def run(args: argparse.Namespace) -> None:
     print(f"Wrote {output}.")
 
 
-def _sources(args: argparse.Namespace) -> dict[str, Iterable[str]]:
+def _sources(args: argparse.Namespace, tokenizer: Any) -> dict[str, Iterable[str]]:
     from hf_moe.data.sources import read_texts
 
     if not args.data and not args.text:
@@ -70,7 +71,7 @@ def _sources(args: argparse.Namespace) -> dict[str, Iterable[str]]:
     names = [_short(data) for data in args.data]
     names = [name if names.count(name) == 1 else data for name, data in zip(names, args.data, strict=True)]
     sources: dict[str, Iterable[str]] = {
-        name: read_texts(data, args.dataset_text_field) for name, data in zip(names, args.data, strict=True)
+        name: read_texts(data, args.dataset_text_field, tokenizer) for name, data in zip(names, args.data, strict=True)
     }
     typed = args.text
     if len(sources) == 1 and not typed:

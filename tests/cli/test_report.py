@@ -71,6 +71,12 @@ def test_the_figures_are_the_routers_choices(model):
         assert "".join(source.sample).splitlines() == group
 
 
+def test_a_chat_is_routed_as_its_template_renders_it(report, tmp_path):
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+    (tmp_path / "chat.jsonl").write_text(json.dumps({"messages": chat}))
+    assert "1. user: Hi assistant: Hello<eos>" in captions(report(tmp_path / "chat.jsonl"))
+
+
 def test_only_the_budget_is_read_of_an_endless_source(model):
     (source,) = route(model, tiny_tokenizer(), {"endless": iter(lambda: "x" * 300, None)}, max_tokens=700).sources
     assert source.tokens == 700 and source.counts.sum(1).tolist() == [1400, 1400]
