@@ -1,12 +1,15 @@
 """What a row of a data set means, by its columns."""
 
+import logging
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from hf_moe.data.chats.messages import from_json, is_on, read_list, read_messages, read_tools
-from hf_moe.data.records import Chat, Completion, Document, LeftOut, Message, Record, as_text, fold
+from hf_moe.data.chats.messages import REASONING, from_json, is_on, read_list, read_messages, read_tools
+from hf_moe.data.records import Chat, Completion, Document, LeftOut, Message, Record, as_text, as_word, fold
+
+logger = logging.getLogger(__name__)
 
 Layout = tuple[str, ...]
 _USUAL: list[Layout] = [("text",), ("messages",), ("prompt", "completion")]
@@ -16,6 +19,9 @@ _CHATS = ("messages", "conversations", "conversation")
 _INSTRUCTION = ("instruction", "input", "context")
 _SYSTEM = ("system", "system_prompt", "system_message")
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+# Columns that seem to be part of the lesson, beside a record that has no place for them.
+_BESIDE_A_DOCUMENT = (*_SYSTEM, "tools", "history", "weight")
+_BESIDE_AN_ANSWER = (*_INSTRUCTION, *REASONING, "rationale", "completion", "response", "output")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 
@@ -26,6 +32,7 @@ class Columns:
     text: str | None = None
     prompt: str | None = None
     completion: str | None = None
+    _unused: set[str] = field(default_factory=set, init=False, repr=False, compare=False)
 
     @property
     def named(self) -> Layout | None:
@@ -65,16 +72,31 @@ class Columns:
             names = self.choose(list(row))
             values = [row[name] for name in names]
             is_chat = fold(names[0]) in _CHATS or isinstance(values[0], list) or (self.text and _is_turns(values[0]))
-            if len(names) == 1 and not is_chat:
-                return _document(values[0])
             rest = {fold(name): value for name, value in row.items() if name not in names}
+            if len(names) == 1 and not is_chat:
+                if as_word(rest.get("weight")) in ("0", "false"):
+                    return LeftOut("have weight 0")
+                self._name_unused(rest, _BESIDE_A_DOCUMENT, where)
+                return _document(values[0])
             if left_out := self._screen(values[-1], rest):
                 return left_out
             if len(names) == 1:
-                return _chat([], read_messages(values[0]), rest, where)
-            return self._pair(fold(names[0]), values[0], values[1], rest, where)
+                record = _chat([], read_messages(values[0]), rest, where)
+            else:
+                record = self._pair(fold(names[0]), values[0], values[1], rest, where)
+            self._name_unused(rest, _BESIDE_AN_ANSWER, where, record)
+            return record
         except ValueError as error:
             raise ValueError(f"{where}: {error}") from None
+
+    def _name_unused(self, rest: dict[str, Any], keys: Iterable[str], where: str, record: Any = None) -> None:
+        """Warn once of each of the columns `keys`, unless it only repeats a part of `record`."""
+        for key in filter(rest.get, keys):
+            if key in self._unused or (key == "weight" and as_word(rest[key]) in ("1", "true")):
+                continue
+            if as_text(str(rest[key])).strip() not in getattr(record, "text", ""):
+                self._unused.add(key)
+                logger.warning(f"{where}: the column {key!r} is not used. If it matters, move it into the text.")
 
     def _pair(self, name: str, prompt: Any, completion: Any, rest: dict[str, Any], where: str) -> Record | LeftOut:
         """A prompt in the column `name` and its completion: a chat, if anything about the row needs a template."""
@@ -100,7 +122,7 @@ class Columns:
         if not self.named and rest.get("chosen") not in (None, answer) and (advice := _preference(rest)):
             raise ValueError(advice)
         for key in ("label", "kto_tag"):
-            word = fold(str(rest.get(key))).removesuffix(".0")
+            word = as_word(rest.get(key))
             if word == "false":
                 return LeftOut(f"have {key} false")
             if word == "0" and not self.named:

@@ -1,8 +1,7 @@
 """From examples to rows and batches, in which no example sees another."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
-from functools import cache, partial
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -21,7 +20,6 @@ Row = dict[str, list[int]]
 COLUMNS = ("input_ids", "labels", "position_ids")
 _MASKED_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _FLASH_ARGUMENTS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
-_warn_once = cache(logger.warning)
 
 
 def pack(examples: Iterable[Tokenized], max_length: int, packing: bool | None) -> Iterator[Row]:
@@ -76,11 +74,16 @@ def count_learned(row: Row) -> int:
     return len(row["labels"]) - row["labels"].count(IGNORED)
 
 
-def collate(rows: list[Row], warning: str | None = None) -> dict[str, Tensor]:
+def is_packed(row: Row) -> bool:
+    """Whether `row` holds several examples."""
+    return row["position_ids"].count(0) > 1
+
+
+def collate(rows: list[Row], apart: bool = False) -> dict[str, Tensor]:
     """Pad `rows` on the right. The mask hides the padding, so the tokenizer needs no token for it.
 
-    A batch with packed rows also gets each token's position and the number of its example, unless there is a
-    `warning` to give that the model could not use them.
+    With `apart`, a batch that has packed rows also gets each token's position and the number of its example, which
+    are for a model that `keep_apart` has readied.
     """
 
     def padded(column: str, value: int = 0) -> Tensor:
@@ -89,28 +92,21 @@ def collate(rows: list[Row], warning: str | None = None) -> dict[str, Tensor]:
     ids = padded("input_ids")
     mask = torch.arange(ids.shape[1]) < torch.tensor([[len(row["input_ids"])] for row in rows])
     batch = {"input_ids": ids, "attention_mask": mask.long(), "labels": padded("labels", IGNORED)}
-    if not any(row.get("position_ids", []).count(0) > 1 for row in rows):
-        return batch
-    if warning:
-        _warn_once(warning)
+    if not (apart and any(map(is_packed, rows))):
         return batch
     positions = torch.where(mask, padded("position_ids"), (~mask).cumsum(1) - 1)  # padding is one more example
     return batch | {"position_ids": positions, "seq_idx": (positions == 0).cumsum(1).int() - 1}
 
 
-def keep_apart(model: PreTrainedModel) -> Callable[[list[Row]], dict[str, Tensor]]:
-    """Make `model` mask packed examples from each other, and return its collator, which warns if it cannot."""
+def keep_apart(model: PreTrainedModel) -> str | None:
+    """Have `model` mask packed examples from each other, or return why it cannot."""
     trunk = model.get_decoder()
     mixers = set(getattr(trunk.config, "layer_types", None) or ()) - _MASKED_LAYERS
     mixers |= {"convolution" for module in trunk.modules() if isinstance(module, nn.Conv1d)}
     if mixers:
-        warning = (
-            f"Examples that share a row see each other, since {trunk.config.model_type} has layers that no attention "
-            f"mask stops ({', '.join(sorted(mixers))}). To keep them apart, set packing: false."
-        )
-        return partial(collate, warning=warning)
+        return f"{trunk.config.model_type} has layers that no attention mask stops ({', '.join(sorted(mixers))})"
     trunk.register_forward_pre_hook(_mask_examples, with_kwargs=True)
-    return collate
+    return None
 
 
 def _mask_examples(trunk: PreTrainedModel, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:

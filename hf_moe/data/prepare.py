@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass, field
 from functools import partial
 from logging.handlers import BufferingHandler
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import datasets
 import numpy as np
@@ -22,8 +22,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_moe.data.chats.template import PLAIN_CHAT_TEMPLATE, ChatTemplate
 from hf_moe.data.columns import Columns
-from hf_moe.data.packing import COLUMNS, Row, count_learned, keep_apart, pack
-from hf_moe.data.records import Chat, Record
+from hf_moe.data.packing import COLUMNS, Row, collate, count_learned, is_packed, keep_apart, pack
+from hf_moe.data.records import Chat, Document, Record
 from hf_moe.data.settings import DataSettings
 from hf_moe.data.sources import Source, open_splits, pick_split
 from hf_moe.data.tokens import IGNORED, tokenize
@@ -54,6 +54,8 @@ class Data:
             Of a stream it covers the first records and the files' sizes.
         end_ids: The tokens with which the model learns to end its turn in a chat.
         tokenizer: The one that made the rows.
+        largest_id: Among their tokens.
+        packed: What shares rows: "examples" if completions or chats do, else "documents" or None.
     """
 
     train: datasets.Dataset | datasets.IterableDataset
@@ -62,14 +64,26 @@ class Data:
     fingerprint: str
     end_ids: list[int]
     tokenizer: PreTrainedTokenizerBase
+    largest_id: int
+    packed: Literal["examples", "documents"] | None
 
     def ready(self, model: PreTrainedModel) -> Callable[[list[Row]], dict[str, Any]]:
         """Have `model` stop where its turn ends and keep packed examples apart. Returns the collator to train with."""
+        if self.largest_id >= (size := model.get_input_embeddings().num_embeddings):
+            raise ValueError(
+                f"the data has the token {self.tokenizer.convert_ids_to_tokens(self.largest_id)!r}, number "
+                f"{self.largest_id:,}, but the model embeds only {size:,}. Save it after resize_token_embeddings."
+            )
         stops = model.generation_config.eos_token_id
         stops = [] if stops is None else [stops] if isinstance(stops, int) else list(stops)
         if new := [token for token in self.end_ids if token not in stops]:
             model.generation_config.eos_token_id = stops + new
-        return keep_apart(model)
+        obstacle = keep_apart(model)
+        if obstacle and self.packed == "examples":
+            raise ValueError(f"packed examples would see each other, since {obstacle}. Set packing: false.")
+        if obstacle and self.packed:
+            logger.warning(f"Documents in one row see each other, since {obstacle}. To part them, set packing: false.")
+        return partial(collate, apart=not obstacle)
 
     def examples(self, count: int = 3, mark: Callable[[str], str] = "⟦{}⟧".format) -> list[str]:
         """The first `count` training rows as text, with `mark` applied to each stretch of learned tokens."""
@@ -84,7 +98,10 @@ class _Facts:
     tokens: int = 0
     learned_tokens: int = 0
     digest: str = ""
+    largest_id: int = 0
     has_chats: bool = False
+    has_prompts: bool = False
+    has_packed_rows: bool = False
     end_ids: list[int] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -161,7 +178,11 @@ def prepare(
     unread = train.size if settings.dataset_streaming else None
     fingerprint = _digest([facts.digest, unread, held_out_facts.digest, has_chats and tokenizer.chat_template])
     held_out_rows = datasets.Dataset.from_list(evaluation if held_out else taken, _FEATURES)
-    return Data(dataset, held_out_rows, counts, fingerprint, facts.end_ids, tokenizer)
+    largest_id = max(facts.largest_id, held_out_facts.largest_id)
+    packed: Any = None
+    if facts.has_packed_rows or held_out_facts.has_packed_rows:
+        packed = "examples" if settings.packing and facts.has_prompts else "documents"
+    return Data(dataset, held_out_rows, counts, fingerprint, facts.end_ids, tokenizer, largest_id, packed)
 
 
 def _rows(
@@ -179,6 +200,8 @@ def _rows(
         facts.rows += 1
         facts.tokens += len(row["input_ids"])
         facts.learned_tokens += count_learned(row)
+        facts.largest_id = max(facts.largest_id, *row["input_ids"])
+        facts.has_packed_rows |= is_packed(row)
         yield row
     facts.end_ids = sorted(template.end_ids)
 
@@ -187,6 +210,7 @@ def _noted(records: Iterable[Record], facts: _Facts) -> Iterator[Record]:
     # The records are hashed and not their tokens, since many templates write today's date.
     for record in records:
         facts.has_chats |= isinstance(record, Chat)
+        facts.has_prompts |= not isinstance(record, Document)
         facts.digest = _digest([facts.digest, *(value for key, value in vars(record).items() if key != "where")])
         yield record
 

@@ -4,14 +4,17 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 MAX_CHARACTERS = 64_000_000
+MAX_VALUES = 1_000_000
 MAX_DEPTH = 100
 TOO_LONG = (
     f"the record is over {MAX_CHARACTERS:,} characters long, the limit. "
     "Split it into several, or save a long text as a .txt file, which has no limit."
 )
+TOO_MANY = f"the record holds over {MAX_VALUES:,} values, the limit. Split it, or remove its longest list."
 TOO_DEEP = f"the record is nested too deeply: the limit is {MAX_DEPTH} levels. Store what is deeper as a string."
 
 PASSAGE = 4000  # characters
@@ -72,9 +75,15 @@ class LeftOut:
 Record = Document | Completion | Chat
 
 
+@lru_cache(1024)
 def fold(name: str) -> str:
     """A column's or a role's `name`, less its letter case and stray spaces."""
     return unicodedata.normalize("NFKC", name).strip().casefold()
+
+
+def as_word(value: Any) -> str:
+    """A number or a truth value, spelt the same whether it was stored as one or as a table's cell."""
+    return str(value).strip().lower().removesuffix(".0")
 
 
 def as_text(value: Any) -> str:

@@ -3,10 +3,12 @@ import gzip
 import io
 import json
 import random
+import tarfile
 import unicodedata
 
 import datasets
 import pytest
+from xopen import xopen
 
 from hf_moe.data.columns import Columns
 from hf_moe.data.files import read_file
@@ -62,7 +64,20 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, extension, saved):
     assert read(tmp_path, f"data.{extension}.gz", gzip.compress(SAVED[saved](content))) == expected
 
 
+@pytest.mark.parametrize("compression", ["bz2", "xz", "zst"])
+@pytest.mark.parametrize("extension", ["txt", "jsonl", "tsv"])
+def test_a_compressed_file_reads_whole_or_not_at_all(tmp_path, extension, compression):
+    content, expected = CLEAN[extension]
+    with xopen(path := tmp_path / f"a.{extension}.{compression}", "wb", threads=0) as file:
+        file.write(content.encode())
+    assert list(read_texts(str(path))) == expected
+    with pytest.raises(ValueError, match="is not a whole"):
+        read(tmp_path, path.name, path.read_bytes()[:-9])
+
+
 FORMS = {
+    "far-down.csv": "\n" * 100 + table(),
+    "own-lists.json": json.dumps([{"sources": [{"text": "no"}], "text": text} for text in TEXTS]),
     "semicolons.csv": table(delimiter=";"),
     "tabs.csv": table(delimiter="\t"),
     "quoted.csv": table(quoting=csv.QUOTE_ALL),
@@ -92,7 +107,25 @@ def test_a_tsv_without_quoting_keeps_its_quotes(tmp_path):
     assert read(tmp_path, "a.tsv", 'id\ttext\n1\t"Stop," she said\n2\t"open\n') == ['"Stop," she said', '"open']
 
 
+def tar(content):
+    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w:gz") as archive:
+        member = tarfile.TarInfo("rows.jsonl")
+        member.size = len(content)
+        archive.addfile(member, io.BytesIO(content))
+    return file.getvalue()
+
+
 BAD = {
+    "rows.jsonl.txt": (lines(), "seems to hold rows .* end in .jsonl"),
+    "rows.dat": (table(), "seems to hold rows .* end in .csv"),
+    "rows.tar.gz": (tar(lines().encode()), "a tar archive"),
+    "pointer.jsonl": ("version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
+    "table.arrow": (b"ARROW1\0\0\xff\xff\xff\xff", "a binary file"),
+    "splits.json": (json.dumps({"train": ROWS, "test": ROWS}), r"rows under \['train', 'test'\]"),
+    "header.csv": (
+        "kind,body\nphoto,A gull.\ntext,It is late.\ntext,It has left.\n",
+        "line 1: no column .*'kind', 'body'",
+    ),
     "legacy.txt": ("Café noir".encode("cp1252"), "not utf-8 text, near .*Caf.*dataset_encoding"),
     "sheet.xlsx": (b"PK\x03\x04rest", "Office document"),
     "empty.txt": ("\n", "no text to learn"),

@@ -9,6 +9,7 @@ from hf_moe.data import prepare as prepare_module
 from hf_moe.data.prepare import open_sources, prepare
 from hf_moe.data.settings import DataSettings
 from hf_moe.data.sources import read_texts
+from tests.data.chats import write_rows
 from tests.helpers import tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer()
@@ -44,6 +45,46 @@ def test_files_named_after_splits_and_a_separate_file_are_held_out_whole(tmp_pat
     assert prepared(tmp_path / "data") == prepared(train, eval_dataset_name=test) == [TEXTS[:4], TEXTS[4:6]]
     with pytest.raises(ValueError, match="no split 'dev'. Set dataset_test_split to one of train, test"):
         prepared(tmp_path / "data", dataset_test_split="dev")
+
+
+FOLDERS = [
+    (["ovens.md", "testing.md", "training.md"], "train has ovens.md, training.md; test has testing.md"),
+    (["testset.txt", "train.txt"], "test has testset.txt; train has train.txt"),
+    (["book.txt", "dev/a.txt"], "train has book.txt; validation has dev/a.txt"),
+    (["notes/a.txt", "notes/test drive.txt"], "all are one split, notes/test drive.txt too"),
+]
+
+
+@pytest.mark.parametrize(("names", "message"), FOLDERS)
+def test_a_run_says_where_the_files_of_a_folder_went(tmp_path, caplog, names, message):
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name)
+    train, held_out = open_sources(DataSettings(str(tmp_path)))
+    assert message in caplog.text
+    expected = [name for name in names if f"test has {name}" in message or f"validation has {name}" in message]
+    assert [record.text for record in held_out or []] == expected
+    assert [record.text for record in train] == [name for name in names if name not in expected]
+
+
+def test_counts_examples_and_warnings_are_the_same_from_the_cache(tmp_path, caplog):
+    rows = [{"prompt": "é =", "completion": " 4"}] * 10 + [{"prompt": "a", "completion": ""}]
+    settings = DataSettings(str(write_rows(tmp_path / "a.jsonl", *rows)))
+    for _ in range(2):
+        caplog.clear()
+        data = prepare(*open_sources(settings), TOKENIZER, settings, max_length=8)
+        assert data.counts == (9, 9 * 7, 9 * 3)
+        assert data.examples(2) == ["é =⟦ 4<eos>⟧"] * 2
+        assert ["left out 1 of 11 rows" in message for message in caplog.messages] == [True]
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_the_fingerprint_follows_the_records_and_not_their_place(tmp_path, streaming):
+    def fingerprint(name, texts):
+        settings = DataSettings(write(tmp_path / name, texts), dataset_streaming=streaming)
+        return prepare(*open_sources(settings), TOKENIZER, settings, max_length=8).fingerprint
+
+    assert fingerprint("a.jsonl", TEXTS) == fingerprint("b.jsonl", TEXTS) != fingerprint("a.jsonl", TEXTS[::-1])
 
 
 @pytest.mark.parametrize("streaming", [False, True])

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from hf_moe.data.records import MAX_CHARACTERS, MAX_DEPTH, TOO_DEEP, TOO_LONG, Message, as_text, fold
+from hf_moe.data.records import MAX_CHARACTERS, MAX_DEPTH, TOO_DEEP, TOO_LONG, Message, as_text, as_word, fold
 
 REASONING = ("reasoning_content", "thinking", "reasoning")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -15,6 +15,7 @@ _OTHER_NAMES = {
 }
 # Each of these, if false or 0, makes a turn one that is read and not learned.
 _SWITCHES = ("weight", "train", "training", "loss", "loss_mask")
+_MASKS = ("masked", "mask")  # and each of these, if true
 _UNSUPPORTED = ("train_detail", "training_detail", "loss_scale", "audio", "images")
 
 
@@ -85,17 +86,20 @@ def _message(written: Any) -> Message:
     message = {"role": role, "content": _content(content, role)}
     if calls:
         message["tool_calls"] = [_call(call) for call in calls]
-    if not all([is_on(key, fields.pop(key)) for key in _SWITCHES if key in fields]):  # noqa: C419 (each is popped)
+    learned = {is_on(key, fields.pop(key)) != (key in _MASKS) for key in (*_SWITCHES, *_MASKS) if key in fields}
+    if False in learned:
         message["weight"] = 0
     reasoning = {key: as_text(fields.pop(key)) for key in REASONING if key in fields}
     return message | {key: text for key, text in reasoning.items() if text} | fields
 
 
 def is_on(key: str, value: Any) -> bool:
-    """Whether the `value` of the switch `key` says to learn. It may be a table's cell."""
-    word = fold(str(value)).removesuffix(".0")
+    """Whether the `value` of the switch `key` is on. It may be a table's cell."""
+    word = as_word(value)
     if word not in ("0", "false", "1", "true"):
-        raise ValueError(f"{key} is {value!r:.40}, but a text is learned (1 or true) or not (0 or false). Set one.")
+        raise ValueError(
+            f"{key} is {value!r:.40}, but a text is learned fully or not at all. Write 1 or 0, or rename it."
+        )
     return word in ("1", "true")
 
 

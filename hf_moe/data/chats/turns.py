@@ -71,8 +71,11 @@ class Turns:
         start += len(cue)
         start += len(self._shared(text[start : min(start + 2 * len(prefill), stop)], prefill))
         stop -= len(self._next_opening) * text.endswith(self._next_opening, start, stop)
-        ends = filter(None, [self.call_end] if calls else [self.answer_end, self.earlier_end])
-        return start, max((at + len(end) for end in ends if (at := text.rfind(end, start, stop)) >= 0), default=stop)
+        ends = [self.answer_end, self.earlier_end]
+        if calls and text.find(self.call_end, start, stop) >= 0:
+            ends = [self.call_end]
+        stops = (at + len(end) for end in ends if end and (at := text.rfind(end, start, stop)) >= 0)
+        return start, max(stops, default=stop)
 
     def split(self, text: str, start: int, stop: int) -> list[tuple[int, int]]:
         """The turns in `text[start:stop]`, which the model wrote one after another."""
@@ -91,7 +94,10 @@ class Turns:
             prompt = opening.rstrip(" ")
         stable = self._shared(prompt, opening)
         # What closes the turn before may depend on that turn, so it is left out unless there is nothing else.
-        cue = stable.removeprefix(self._shared(closed, stable))
+        closing = self._shared(closed, stable)
+        if closing == stable:  # the template always prompts: the first tag closes
+            closing = "".join(stable.partition(self._first_unit(stable) or " ")[:2])
+        cue = stable.removeprefix(closing)
         return cue if cue.strip() else stable[stable.rfind(self._last_unit(stable)) :], prompt[len(stable) :]
 
     def _find_answer_ends(self, question: Message, answer: Message, tokens: list[str]) -> None:
@@ -119,7 +125,7 @@ class Turns:
     def _after(self, messages: list[Message], mark: str, until: str | None = None, **options: Any) -> str:
         _, found, rest = self._render(messages, **options).rpartition(mark)
         if not found:
-            raise ValueError("it leaves out the text of a turn")
+            raise ValueError("leaves out the text of a turn. Set chat_template_path to one that renders a string.")
         return rest.partition(until)[0] if until else rest
 
     def _shows(self, messages: list[Message], mark: str) -> bool:

@@ -30,7 +30,8 @@ def files_by_split(folder: Path) -> dict[str, list[Path]]:
         logger.warning(f"{folder}: left out {len(others)} file(s) of unknown type: {_listed(others)}.")
 
     named = {name: next(filter(None, map(_split_named_in, name.parts)), None) for name in readable}
-    is_plain = any(named[name] and len(_words(name.parts[0].partition(".")[0])) == 1 for name in readable)
+    tops = {name.parts[0].partition(".")[0] for name in readable}
+    is_plain = any(_split_named_in(top) and len(_words(top)) == 1 for top in tops)
     names_decide = "train" in named.values() or (is_plain and None in named.values())
     splits: dict[str, list[Path]] = {}
     for name, split in named.items():

@@ -56,8 +56,8 @@ def read_table(file: TextIO, path: Path, columns: Columns) -> Iterator[tuple[int
 
 def _find_header(file: TextIO, path: Path, columns: Columns) -> _Header | None:
     """The first line that names the wanted columns. Whatever stands above it is a title."""
-    top = enumerate((line[:_LONGEST_HEADER] for line in itertools.islice(file, MAX_LINES_ABOVE_HEADER + 1)), start=1)
-    lines = [line for line in itertools.starmap(_as_header, top) if line.names]
+    top = (_as_header(number, line[:_LONGEST_HEADER]) for number, line in enumerate(file, 1) if not line.isspace())
+    lines = list(itertools.islice((line for line in top if line.names), MAX_LINES_ABOVE_HEADER + 1))
     if not lines:
         return None
     headers = (

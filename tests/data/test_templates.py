@@ -1,0 +1,81 @@
+"""Our tokens and labels against Transformers' own, on the templates of published models, which TRL ships."""
+
+import re
+from importlib import resources
+
+import pytest
+
+from hf_moe.data.chats.template import ChatTemplate
+from hf_moe.data.columns import Columns
+from hf_moe.data.tokens import IGNORED, tokenize
+from tests.data.chats import TOOLS, answer, call, chat_tokenizer, marked, result, user
+
+SYSTEM = {"role": "system", "content": "Be brief."}
+CHATS = {
+    "plain": {"messages": [SYSTEM, user("Name a metal."), answer("Tin."), user("And a gas?"), answer("Néon.")]},
+    "tools": {
+        "tools": TOOLS,
+        "messages": [
+            user("When?"),
+            answer("", tool_calls=[call({"pier": "north"})]),
+            result("06:10"),
+            answer("At six."),
+        ],
+    },
+}
+WITH_TOOLS = ["gptoss", "llama3_1", "nemotron_3_nano", "qwen2_5", "qwen3", "qwen3_coder"]
+CASES = [(name, "tools") for name in WITH_TOOLS] + [
+    (name, "plain") for name in [*WITH_TOOLS, "deepseekv3", "gemma3", "mistral", "phi3"]
+]
+
+
+def published(name):
+    template = (resources.files("trl") / "chat_templates" / f"{name}.jinja").read_text(encoding="utf-8")
+    tokens = set(re.findall(r"<[|｜][^<>\s'\"]*>|</?[a-z_]+>|\[/?[A-Z_]+\]", template))
+    return chat_tokenizer(template, sorted(tokens))
+
+
+def ours(row, tokenizer):
+    template = ChatTemplate(tokenizer)
+    (example,) = tokenize([Columns().read(row, "here")], tokenizer, template, 100_000)
+    return example, tokenizer.convert_ids_to_tokens(sorted(template.end_ids))
+
+
+@pytest.mark.parametrize(("name", "chat"), CASES)
+def test_ids_and_mask_are_those_of_apply_chat_template(name, chat):
+    row, tokenizer = CHATS[chat], published(f"{name}_training")
+    theirs = tokenizer.apply_chat_template(row["messages"], row.get("tools"), return_assistant_tokens_mask=True)
+    example, _ = ours(row, tokenizer)
+    assert example.ids == theirs["input_ids"]
+    assert [int(label != IGNORED) for label in example.labels] == theirs["assistant_masks"]
+
+
+@pytest.mark.parametrize(("name", "chat"), CASES)
+def test_without_marks_the_answers_are_learned_and_nothing_that_others_said(name, chat):
+    row, tokenizer = CHATS[chat], published(name)
+    example, ends = ours(row, tokenizer)
+    assert example.ids == tokenizer.apply_chat_template(row["messages"], row.get("tools"))["input_ids"]
+    first, second = re.findall("⟦(.*?)⟧", marked(example, tokenizer), re.DOTALL)
+    assert ("north" in first and "At six." in second) if chat == "tools" else ("Tin." in first and "Néon." in second)
+    assert not re.search("brief|metal|gas|When|06:10|high tide|assistant|user", first + second)
+    assert tokenizer.convert_ids_to_tokens([label for label in example.labels if label != IGNORED][-1]) in ends
+
+
+ENDS = {
+    # The next turn's opening ends this one, so the last answer gains it.
+    "glm4moe": ("\n<think></think>\nTin.<|user|>\n<think></think>\nNéon.<|user|>", ["<|observation|>", "<|user|>"]),
+    # An earlier answer is written with <|end|>, at which the model would not stop.
+    "gptoss": (
+        "<|channel|>final<|message|>Tin.<|return|><|channel|>final<|message|>Néon.<|return|>",
+        ["<|call|>", "<|return|>"],
+    ),
+    # Every chat is followed by a generation prompt.
+    "llama3_1_v2": ("Tin.<|eot_id|>Néon.<|eot_id|>", ["<|eot_id|>"]),
+}
+
+
+@pytest.mark.parametrize("name", ENDS)
+def test_the_model_learns_the_token_at_which_it_must_stop(name):
+    tokenizer = published(name)
+    example, ends = ours(CHATS["plain"], tokenizer)
+    assert (tokenizer.decode([label for label in example.labels if label != IGNORED]), ends) == ENDS[name]
