@@ -6,13 +6,16 @@ BIN := $(VENV)/bin
 TORCH ?= torch==2.13.0
 PYTEST_ARGS ?= -n 2 --dist loadfile
 
-.PHONY: demo test test-gpu lint
+.PHONY: demo test test-kills test-gpu lint
 
 demo: $(VENV)/.installed
 	$(BIN)/hf-moe demo --overwrite
 
 test: $(VENV)/.installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_ARGS)
+
+test-kills: $(VENV)/.installed-dev
+	KILL_SEEDS=100 OMP_NUM_THREADS=1 $(BIN)/pytest tests/runs/test_kills.py
 
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/pytest -m gpu --require-gpu

@@ -16,7 +16,7 @@ SECONDS = 300  # a hang becomes a failure after this long
 # Ranks are forked from a server that has paid for these imports once.
 _IMPORTS = ["pytest", "tests.helpers", "transformers.trainer", "peft"]
 _IMPORTS += [f"transformers.models.{family}.modeling_{family}" for family in ("gpt2", "llama", "mixtral")]
-multiprocessing.set_forkserver_preload([*_IMPORTS, "hf_moe.recipes.run"])
+multiprocessing.set_forkserver_preload([*_IMPORTS, "hf_moe.runs.run"])
 
 
 def run_ranks(size, function, *args, backend="gloo", device="cpu"):

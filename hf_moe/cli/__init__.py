@@ -11,7 +11,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from hf_moe.recipes.values import suggest
+from hf_moe.recipes.hints import suggest
 
 COMMANDS = {
     "train": "convert a model and fine-tune it, from a recipe or flags",
@@ -52,7 +52,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         args, unknown = parser.parse_known_args(argv[1:])
     if unknown:
         word = next((word for word in unknown if word.startswith("-")), unknown[0]).partition("=")[0]
-        parser.error(f"unknown argument {word}.{suggest(word, parser._option_string_actions)}")
+        flags = [flag for flag in parser._option_string_actions if "-" not in flag[2:]]
+        parser.error(f"unknown argument {word}.{suggest(word, flags)}")
     return args
 
 

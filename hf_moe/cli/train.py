@@ -47,7 +47,7 @@ def recipe_from(args: argparse.Namespace) -> "Recipe":
 def run(args: argparse.Namespace) -> None:
     from torch import OutOfMemoryError, distributed
 
-    from hf_moe.recipes.run import run_recipe
+    from hf_moe.runs.run import run_recipe
 
     try:
         run_recipe(recipe_from(args))

@@ -10,6 +10,7 @@ import yaml
 from transformers import TrainingArguments
 
 from hf_moe.config import MoEConfig, check_integer, check_number
+from hf_moe.folders import write_text
 from hf_moe.recipes.presets import find, moe_values
 from hf_moe.recipes.settings import GROUPS, DataSettings, ModelSettings, ParallelSettings, RunSettings
 from hf_moe.recipes.values import coerce_all, read_mapping
@@ -32,6 +33,10 @@ TRAINER_TYPES = {
     for field in dataclasses.fields(TrainingArguments)
     if field.init and field.name not in OWN_TYPES
 } | {"fsdp": bool | str | None}  # declared as text, yet switched on by True
+# Transformers is renaming these. A recipe may use either name, and Trainer gets the one that it knows.
+_RENAMED = {f"gradient_checkpointing{end}": f"activation_checkpointing{end}" for end in ("", "_kwargs")}
+_INSTALLED = {name: new if new in TRAINER_TYPES else old for old, new in _RENAMED.items() for name in (old, new)}
+TRAINER_TYPES |= {name: TRAINER_TYPES[installed] for name, installed in _INSTALLED.items()}
 # Fields of TrainingArguments that a run could not honour.
 _REFUSED = dict.fromkeys(("hub_strategy", "hub_always_push"), "a run uploads once, when it has finished")
 _ALWAYS = {"do_train": True, "do_eval": True, "do_predict": False}
@@ -48,6 +53,8 @@ class Recipe:
     """The fields of MoEConfig that were set."""
     trainer: dict[str, Any]
     """The fields of TrainingArguments that were set."""
+    path: Path | None = dataclasses.field(default=None, compare=False)
+    """The file that it was read from."""
 
     @property
     def moe_config(self) -> MoEConfig:
@@ -59,20 +66,21 @@ class Recipe:
         values: dict[str, Any] = {"recipe_version": RECIPE_VERSION}
         for group in (self.model, self.data, self.parallel, self.run):
             values |= {f.name: getattr(group, f.name) for f in dataclasses.fields(group) if _is_set(group, f)}
-        for key in ("hub_token", "overwrite", "resume_from_checkpoint"):
+        for key in ("hub_token", "overwrite", "resume_from_checkpoint", "allow_new_data", "dry_run"):
             values.pop(key, None)
-        return values | self.trainer | {"moe": self.moe}
+        first_names = {new: old for old, new in _RENAMED.items()}  # the same on every Transformers
+        return values | {first_names.get(key, key): value for key, value in self.trainer.items()} | {"moe": self.moe}
 
     def save(self, path: Path) -> None:
-        path.write_text(yaml.safe_dump(self.to_dict(), sort_keys=False, allow_unicode=True), encoding="utf-8")
+        write_text(path, yaml.safe_dump(self.to_dict(), sort_keys=False, allow_unicode=True))
 
 
 def read_recipe(name: str | None, flags: dict[str, Any] | None = None) -> Recipe:
     """Read a file, a shipped recipe or neither. `flags`, which are strings as typed, override it."""
     values: dict[str, Any] = {}
     moe: dict[str, Any] = {}
-    if name is not None:
-        path = find(name, "recipes")
+    path = None if name is None else find(name, "recipes")
+    if path is not None:
         written = read_mapping(path)
         try:
             values, moe = _split_file(written)
@@ -85,10 +93,10 @@ def read_recipe(name: str | None, flags: dict[str, Any] | None = None) -> Recipe
     if "seed" in flags:
         moe.pop("seed", None)
     moe |= moe_values({key: flags.pop(key) for key in MOE_TYPES if key in flags and key != "seed"})
-    values |= coerce_all(flags, OWN_TYPES | TRAINER_TYPES)
+    values |= _typed(flags)
 
     groups = {name: _take(group, values) for name, group in GROUPS.items()}
-    recipe = Recipe(**groups, moe=moe, trainer=values)
+    recipe = Recipe(**groups, moe=moe, trainer=values, path=path)
     _check(recipe)
     return recipe
 
@@ -102,7 +110,15 @@ def _split_file(written: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]
         if key in MOE_TYPES and key != "seed":
             raise ValueError(f"{key} is a setting of the MoE. Indent it under `moe:`.")
     moe = moe_values(written.pop("moe", {}))
-    return coerce_all(written, OWN_TYPES | TRAINER_TYPES), moe
+    return _typed(written), moe
+
+
+def _typed(written: dict[str, Any]) -> dict[str, Any]:
+    values = coerce_all(written, OWN_TYPES | TRAINER_TYPES)
+    for old, new in _RENAMED.items():
+        if old in values and values[old] != values.get(new, values[old]):
+            raise ValueError(f"{old} and {new} are one setting, and they differ. Keep one.")
+    return {_INSTALLED.get(key, key): value for key, value in values.items()}
 
 
 def _take(group: Any, values: dict[str, Any]) -> Any:

@@ -36,6 +36,8 @@ class RunSettings:
     output_dir: str = setting("where the model, its checkpoints and its logs go", MISSING)
     overwrite: bool = setting("replace the model and the checkpoints in output_dir", False)
     resume_from_checkpoint: bool | str | None = setting("a checkpoint, or true for the last one in output_dir")
+    allow_new_data: bool = setting("resume though the data has changed since the checkpoint", False)
+    dry_run: bool = setting("show the model's size and some examples, and stop before training", False)
     router_learning_rate: float | None = setting("a learning rate for the routers alone")
     save_trained_only: bool = setting("leave the dense model's unchanged weights out of the finished model", False)
     card_note: str | None = setting("a paragraph for the model card")

@@ -4,25 +4,23 @@ YAML's own typing reads 1e-4 as a string and `no` as false. So a recipe, like a 
 string then takes the type that its setting declares.
 """
 
-import difflib
 import enum
-import math
-import re
 import types
 import typing
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import yaml
+from pydantic import BeforeValidator, Field, FiniteFloat, TypeAdapter, ValidationError
 
 from hf_moe.data.decoding import open_text
+from hf_moe.recipes.hints import suggest
 
 MAX_CHARACTERS = 64 * 1024
 MAX_DEPTH = 8
 
-_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-_NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "a mapping"}
 
 
@@ -49,11 +47,6 @@ def coerce_all(values: dict[str, Any], types_by_key: dict[str, Any]) -> dict[str
         except TypeError:
             raise ValueError(f"{key} must be {_describe(types_by_key[key])}, not {value!r}.") from None
     return coerced
-
-
-def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known word, or "" if none is near."""
-    return "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(word.lower(), list(known), n=1))
 
 
 def takes_switch(annotation: Any) -> bool:
@@ -131,39 +124,31 @@ def _coerce(value: Any, annotation: Any) -> Any:
     # "none" is also a real value of settings that take text, as in `report_to: none`.
     if type(None) in options and (word in ("", "~", "null") or (word == "none" and str not in options)):
         return None
-    for option in options:
-        try:
-            return _coerce_to(option, value, word)
-        except TypeError:
-            continue
+    for written in filter(None, map(_as_written, options)):
+        with suppress(ValidationError):
+            return TypeAdapter(written).validate_python(value)
     raise TypeError
 
 
-def _coerce_to(option: Any, value: Any, word: str | None) -> Any:
-    kind = typing.get_origin(option) or option
-    if option is Any:
-        return _guess(value)
-    for choice in _choices(option):
-        if str(choice).lower() == word:
-            return choice
-    if kind is dict or _is_list(option):
-        if word and word[0] in "[{":  # from a flag
-            value = _parse(value, "a flag")
-        if kind is dict and isinstance(value, dict):
-            return _guess(value)
-        if isinstance(value, str) and word and _item_type(option) is int:
-            value = value.replace(",", " ").split()
-        if kind is not dict and isinstance(value, list):
-            return [_coerce(item, _item_type(option)) for item in value]
-    elif kind is bool and word in _BOOLEANS:
-        return _BOOLEANS[word]
-    elif kind in (int, float) and word and _NUMBER.fullmatch(word):
-        number = int(word) if word.lstrip("+-").isdecimal() else float(word)
-        if math.isfinite(number) and (kind is float or number == int(number)):
-            return kind(number)
-    elif kind is str and word:
-        return value
-    raise TypeError
+def _as_written(option: Any) -> Any:
+    """The pydantic type that makes an `option` of text, or None if only Python can give one."""
+    if choices := _choices(option):
+        spellings = {str(choice).lower(): choice for choice in choices}
+        return Annotated[Literal[tuple(choices)], BeforeValidator(lambda v: spellings.get(str(v).strip().lower(), v))]
+    if _is_list(option):
+        item = _item_type(option)
+        items = BeforeValidator(_numbers if item is int else _inline)
+        return Annotated[list[_as_written(item) or _FREE], items]  # type: ignore[misc]
+    return _WRITTEN.get(typing.get_origin(option) or option)
+
+
+def _inline(value: Any) -> Any:
+    """A flag gives a mapping or a list as YAML."""
+    return _parse(value, "a flag") if isinstance(value, str) and value.strip().startswith(("[", "{")) else value
+
+
+def _numbers(value: Any) -> Any:
+    return value.replace(",", " ").split() or value if isinstance(value := _inline(value), str) else value
 
 
 def _guess(value: Any) -> Any:
@@ -172,9 +157,19 @@ def _guess(value: Any) -> Any:
         return {key: _guess(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_guess(item) for item in value]
-    if _NUMBER.fullmatch(value):
-        return int(value) if value.lstrip("+-").isdecimal() else float(value)
+    with suppress(ValidationError):
+        return int(value) if value.lstrip("+-").isdecimal() else TypeAdapter(FiniteFloat).validate_python(value)
     return {"true": True, "false": False, "null": None}.get(value.lower(), value)
+
+
+_FREE = Annotated[Any, BeforeValidator(_guess)]
+_WRITTEN = {
+    bool: Annotated[bool, BeforeValidator(lambda value: str(value).strip())],
+    int: int | Annotated[int, BeforeValidator(TypeAdapter(FiniteFloat).validate_python)],  # or as in 1e3
+    float: FiniteFloat,
+    str: Annotated[str, Field(pattern=r"\S")],
+    dict: Annotated[dict[str, _FREE], BeforeValidator(_inline)],
+}
 
 
 def _describe(annotation: Any) -> str:

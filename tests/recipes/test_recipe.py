@@ -79,6 +79,11 @@ def test_moe_may_name_a_preset_or_a_file(read):
 
 BAD = {
     "learning_rat: 1": "unknown setting 'learning_rat'. Did you mean learning_rate",
+    "torch_dtype: bfloat16": "Did you mean dtype",
+    "overwrite_output_dir: true": "Did you mean overwrite",
+    "gradient_checkpointing: true\nactivation_checkpointing: false": "are one setting",
+    "bf16: maybe": "bf16 must be true or false, not 'maybe'",
+    "moe: {layers: [1, x]}": "layers must be a list of whole numbers",
     "Max-Steps: 1": "Did you mean max_steps",
     "moe: {num_expert: 4}": "Did you mean num_experts",
     "num_experts: 4": "Indent it under `moe:`",

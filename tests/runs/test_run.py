@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import torch
@@ -8,67 +9,57 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
 from hf_moe import MoEConfig
 from hf_moe.cli import main
 from hf_moe.data.chats.template import PLAIN_CHAT_TEMPLATE
+from hf_moe.recipes.recipe import read_recipe
+from hf_moe.runs.run import run_recipe
 from tests.helpers import tiny_model, tiny_moe, tiny_tokenizer
+from tests.runs.commands import IN_WORKSPACE, history, train
 from tests.stand_in_hub import TOKEN, stand_in_hub
 
-pytestmark = pytest.mark.filterwarnings("ignore:Routing has collapsed")  # the runs are tiny and hasty
-
-
-@pytest.fixture(autouse=True)
-def workspace(tmp_path, monkeypatch):
-    """The working directory, with a dense model that has no chat template, a text and a recipe."""
-    monkeypatch.chdir(tmp_path)
-    tiny_model("gpt2", resid_pdrop=0.1).save_pretrained("dense")
-    tokenizer = tiny_tokenizer()
-    tokenizer.chat_template = None
-    tokenizer.save_pretrained("dense")
-    (tmp_path / "text.txt").write_text("".join(f"{n} and {n} make {2 * n}.\n" for n in range(200)))
-    (tmp_path / "recipe.yaml").write_text(
-        "model_name_or_path: dense\ndataset_name: text.txt\noutput_dir: out\nmoe: {num_experts: 4}\nuse_cpu: true\n"
-        "max_length: 32\nmax_steps: 6\nsave_steps: 2\nlogging_steps: 2\nlearning_rate: 1e-2\n"
-    )
-    return tmp_path
-
-
-def train(*flags):
-    main(["train", "recipe.yaml", *flags])
-
-
-def history(folder, key):
-    log = json.loads((folder / "trainer_state.json").read_text())["log_history"]
-    return {entry["step"]: entry[key] for entry in log if key in entry}
-
-
-def same_weights(a, b):
-    a, b = load_file(f"{a}/model.safetensors"), load_file(f"{b}/model.safetensors")
-    return a.keys() == b.keys() and all(torch.equal(a[key], b[key]) for key in a)
-
-
-def interrupt(monkeypatch, *flags, at_step=5):
-    step = Trainer.training_step
-
-    def step_until_interrupted(trainer, *args, **kwargs):
-        if trainer.state.global_step == at_step:
-            raise KeyboardInterrupt
-        return step(trainer, *args, **kwargs)
-
-    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
-        patch.setattr(Trainer, "training_step", step_until_interrupted)
-        train(*flags)
+pytestmark = IN_WORKSPACE
 
 
 def test_a_run_learns_and_leaves_a_whole_model(workspace, capsys):
-    train("--seed", "3", "--card_note", "A short run.")
+    train("--seed", "3")
     out = workspace / "out"
     held_out = history(out, "eval_loss")
     assert held_out[6] < held_out[0] - 0.5
-    assert f"{held_out[0]:.3f} before, {held_out[6]:.3f} after" in capsys.readouterr().out
+    shown = capsys.readouterr().out
+    assert f"{held_out[0]:.3f} before, {held_out[6]:.3f} after" in shown
+    assert "{'" not in shown
+    heading, *rows = re.findall(r"^ +(?:step|\d) .*", shown, re.M)
+    end = heading.index("loss") + len("loss")
+    assert [row[end - 6 : end] for row in rows[1:4]] == [f"{loss:.4f}" for loss in history(out, "loss").values()]
     assert list(history(out, "load_balancing_loss")) == [2, 4, 6]
     model = AutoModelForCausalLM.from_pretrained(out)
     assert model.moe_config == MoEConfig(num_experts=4, seed=3)
     assert model.config.use_cache
     assert AutoTokenizer.from_pretrained(out).get_vocab() == tiny_tokenizer().get_vocab()
     assert "A short run." in (out / "README.md").read_text()
+
+
+def test_a_dry_run_shows_the_sizes_and_what_is_learned_and_reads_no_weight(workspace, capsys):
+    pairs = [{"prompt": "Is \x1b[2J odd?", "completion": " No."}] * 40
+    (workspace / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    (workspace / "dense/model.safetensors").unlink()
+    train("--dataset_name", "pairs.jsonl", "--dry_run", "--freeze_dense")
+    shown = capsys.readouterr().out
+    expert, routers = 2 * 32 * 64 + 64 + 32, 2 * 4 * 32
+    total = tiny_model("gpt2").num_parameters() + 2 * 3 * expert + routers
+    assert "dense: 2 layers of 4 experts, top-2" in shown
+    assert f"{total:,} total, {total - 2 * 2 * expert:,} active, {2 * 4 * expert + routers:,} trained" in shown
+    assert "PyTorch" in shown
+    assert re.search(r"pairs.jsonl: 38 rows, \d+ tokens \(190 learned\); 2 rows held out", shown)
+    assert "Is \\x1b[2J odd?⟦ No.<eos>⟧" in shown
+    assert not (workspace / "out").exists()
+
+
+@pytest.mark.parametrize("key", ["gradient_checkpointing", "activation_checkpointing"])
+def test_both_names_of_checkpointing_work_without_a_warning(key, recwarn):
+    flags = {key: "true", f"{key}_kwargs": "{use_reentrant: false}", "max_steps": "1", "save_strategy": "no"}
+    recipe = read_recipe("recipe.yaml", flags)
+    assert run_recipe(recipe).model.is_gradient_checkpointing
+    assert not [warning for warning in recwarn if "checkpointing" in str(warning.message)]
+    assert recipe.to_dict()["gradient_checkpointing_kwargs"] == {"use_reentrant": False}
 
 
 @pytest.mark.parametrize("streaming", ["false", "true"])
@@ -81,39 +72,6 @@ def test_chats_give_a_base_model_a_template(workspace, streaming):
     prompt = tokenizer.apply_chat_template([chats[20][0]], add_generation_prompt=True, return_tensors="pt")
     answer = model.generate(**prompt, max_new_tokens=9)[0, prompt["input_ids"].shape[1] :]
     assert tokenizer.decode(answer).endswith("yes<eos>")
-
-
-def test_repeating_an_interrupted_command_ends_with_the_unbroken_runs_weights(workspace, monkeypatch, capsys):
-    train("--output_dir", "unbroken")
-    interrupt(monkeypatch)
-    (workspace / "out/checkpoint-5").mkdir()  # as a kill while saving leaves it
-    train()
-    assert "Resuming from out/checkpoint-4" in capsys.readouterr().out
-    assert same_weights("out", "unbroken")
-
-
-def test_another_runs_checkpoints_are_neither_resumed_nor_lost_unasked(workspace, monkeypatch):
-    interrupt(monkeypatch)
-    with pytest.raises(SystemExit, match="differs in learning_rate.*--overwrite"):
-        train("--learning_rate", "1e-3")
-    with pytest.raises(SystemExit, match="other MoE settings"):
-        train("--num_experts", "2", "--resume_from_checkpoint")
-    assert sorted(path.name for path in workspace.glob("out/checkpoint-*")) == ["checkpoint-2", "checkpoint-4"]
-    train("--num_experts", "2", "--overwrite", "--max_steps", "1")
-    assert [path.name for path in workspace.glob("out/checkpoint-*")] == ["checkpoint-1"]
-
-
-def test_a_finished_model_is_replaced_only_when_asked_and_only_by_a_whole_one(workspace, monkeypatch):
-    train()
-    weights = workspace / "out/model.safetensors"
-    finished = weights.read_bytes()
-    with pytest.raises(SystemExit, match="already holds a model.*--overwrite"):
-        train()
-    interrupt(monkeypatch, "--overwrite", "--seed", "1")
-    assert weights.read_bytes() == finished
-    train("--resume_from_checkpoint", "--seed", "1", "--max_steps", "8")
-    assert weights.read_bytes() != finished
-    assert max(history(workspace / "out", "loss")) == 8
 
 
 def test_an_moe_trains_on_as_it_is(workspace):
@@ -169,7 +127,7 @@ def test_a_run_uploads_when_asked_and_checks_its_token_first(workspace):
             train("--push_to_hub", "--hub_token", "hf_expired")
         assert not (workspace / "out").exists()
 
-        train("--push_to_hub", "--hub_private_repo", "--hub_token", TOKEN, "--card_note", "A short run.")
+        train("--push_to_hub", "--hub_private_repo", "--hub_token", TOKEN)
         uploaded = hub.files("me/out")
     assert hub.private == {"me/out"}
     assert uploaded["model.safetensors"] == (workspace / "out/model.safetensors").read_bytes()
@@ -188,12 +146,6 @@ def test_running_out_of_memory_gets_advice(monkeypatch):
         train()
 
 
-def test_a_diverged_run_leaves_no_model(workspace):
-    with pytest.raises(SystemExit, match="diverged"):
-        train("--learning_rate", "1e30", "--save_strategy", "no")
-    assert not (workspace / "out/config.json").exists()
-
-
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -208,6 +160,7 @@ def test_a_diverged_run_leaves_no_model(workspace):
         (["--top_k", "5"], "top_k=5 exceeds"),
         (["--output_dir", "dense"], "already holds a model"),
         (["--output_dir", "text.txt"], "is a file"),
+        (["--output_dir", "text.txt/out"], "text.txt is a file"),
         (["--resume_from_checkpoint"], "no complete checkpoint"),
         (["--resume_from_checkpoint", "dense"], "not a complete checkpoint"),
         (["--expert_parallel_size", "2"], "expert_parallel_size"),

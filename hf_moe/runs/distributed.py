@@ -1,9 +1,9 @@
 """A recipe on several ranks: its layout, and checkpoints that outlive a killed rank or a change of layout."""
 
-import json
 import logging
 import tempfile
 import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +11,21 @@ import torch
 from accelerate.utils.constants import FSDP_MODEL_NAME, OPTIMIZER_NAME
 from torch.distributed import checkpoint as distributed_checkpoint
 from transformers import AutoModelForCausalLM, Trainer
-from transformers.trainer_utils import sort_checkpoints
 
+from hf_moe.folders import CONFIG_FILES, files_matching
 from hf_moe.parallel import Schedule
 from hf_moe.sharding import is_sharded
 
 logger = logging.getLogger(__name__)
 
 # Where accelerate keeps the shards inside a checkpoint.
-_MODEL_SHARDS, _OPTIMIZER_SHARDS = f"{FSDP_MODEL_NAME}_0", f"{OPTIMIZER_NAME}_0"
+MODEL_SHARDS, OPTIMIZER_SHARDS = f"{FSDP_MODEL_NAME}_0", f"{OPTIMIZER_NAME}_0"
 
 
 def sharding_options(
-    expert_parallel_size: int, schedule_group_size: int | None, shadow_experts: bool, resume: str | None = None
+    expert_parallel_size: int, schedule_group_size: int | None, shadow_experts: bool, resume: Iterable[Path] = ()
 ) -> dict[str, Any]:
-    """The arguments that give `convert_to_moe` or `from_pretrained` a recipe's layout."""
+    """The arguments that give `convert_to_moe` or `from_pretrained` a recipe's layout, for any of `resume`."""
     schedule = Schedule(schedule_group_size, shadow_experts)
     if expert_parallel_size != 1:
         return {"expert_parallel_size": expert_parallel_size, "schedule": schedule}
@@ -33,27 +33,12 @@ def sharding_options(
         key = "shadow_experts" if shadow_experts else "schedule_group_size"
         raise ValueError(f"{key} has no effect while expert_parallel_size is 1. Raise that size, or remove {key}.")
     # Only a sharded model reads shards. Of the runs that write them, only ours write a whole model beside them.
-    ours = resume is not None and Path(resume, _MODEL_SHARDS).is_dir() and Path(resume, "config.json").is_file()
+    ours = any((path / MODEL_SHARDS).is_dir() and files_matching(path, CONFIG_FILES) for path in resume)
     return {"expert_parallel_size": 1} if ours else {}
 
 
-def last_checkpoint(output_dir: str) -> str | None:
-    """The newest checkpoint in `output_dir` that was written to its end."""
-    return next(filter(is_complete, reversed(sort_checkpoints(output_dir))), None)
-
-
-def is_complete(checkpoint: str | Path) -> bool:
-    """Rank 0 writes the Trainer's state last, once every rank has reported its weights and optimiser state on disk."""
-    try:
-        json.loads(Path(checkpoint, "trainer_state.json").read_bytes())
-    except (FileNotFoundError, ValueError):
-        return False
-    return True
-
-
-def prepare_to_resume(trainer: Trainer, checkpoint: str) -> None:
-    """Make a complete `checkpoint` readable by `trainer`, whatever layout wrote it. Every rank must call this."""
-    folder = Path(checkpoint)
+def prepare_to_resume(trainer: Trainer, folder: Path) -> None:
+    """Make a whole checkpoint `folder` readable by `trainer`, whatever layout wrote it. Every rank must call this."""
     # Rank 0 does not wait for the others' random states, so one of them may have been cut short.
     random_state = folder / f"rng_state_{trainer.args.process_index}.pth"
     if random_state.is_file() and not zipfile.is_zipfile(random_state):
@@ -61,7 +46,7 @@ def prepare_to_resume(trainer: Trainer, checkpoint: str) -> None:
         random_state.unlink()
     if is_sharded(trainer.model):
         optimizer = trainer.create_optimizer()
-        if trainer.is_world_process_zero() and not (folder / _MODEL_SHARDS).is_dir():
+        if trainer.is_world_process_zero() and not (folder / MODEL_SHARDS).is_dir():
             names = {parameter: name for name, parameter in trainer.model.named_parameters()}
             _add_shards(folder, [names[p] for group in optimizer.param_groups for p in group["params"]])
         trainer.accelerator.wait_for_everyone()
@@ -69,12 +54,13 @@ def prepare_to_resume(trainer: Trainer, checkpoint: str) -> None:
 
 def _add_shards(folder: Path, optimized: list[str]) -> None:
     """Give a plain checkpoint what a sharded model reads. Its optimiser numbers the weights as in `optimized`."""
-    if (folder / "optimizer.pt").is_file() and not (folder / _OPTIMIZER_SHARDS).is_dir():
-        saved = torch.load(folder / "optimizer.pt", map_location="cpu", mmap=True)
+    if (folder / "optimizer.pt").is_file() and not (folder / OPTIMIZER_SHARDS).is_dir():
+        saved = torch.load(folder / "optimizer.pt", map_location="cpu", mmap=True, weights_only=True)
         state = {optimized[number]: moments for number, moments in saved["state"].items()}
         groups = [group | {"params": [optimized[n] for n in group["params"]]} for group in saved["param_groups"]]
-        _write({"optimizer": {"state": state, "param_groups": groups}}, folder / _OPTIMIZER_SHARDS)
-    _write({"model": AutoModelForCausalLM.from_pretrained(folder).state_dict()}, folder / _MODEL_SHARDS)
+        _write({"optimizer": {"state": state, "param_groups": groups}}, folder / OPTIMIZER_SHARDS)
+    model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=False)
+    _write({"model": model.state_dict()}, folder / MODEL_SHARDS)
 
 
 def _write(state: dict[str, Any], destination: Path) -> None:

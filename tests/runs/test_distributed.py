@@ -20,8 +20,9 @@ from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 from transformers import AutoModelForCausalLM
 
 from hf_moe.cli import main
-from hf_moe.recipes.distributed import last_checkpoint, sharding_options
 from hf_moe.resources import resource
+from hf_moe.runs.distributed import sharding_options
+from hf_moe.runs.output.checkpoints import checkpoints_in, is_complete
 from tests.helpers import perturb, relative_error, tiny_model, tiny_moe, tiny_tokenizer
 from tests.ranks import SECONDS, run_ranks
 from tests.sharded import GLOBAL_BATCH, NO_ROUTER_LOSS
@@ -145,7 +146,7 @@ def test_a_rank_killed_while_saving_leaves_the_last_checkpoint(victim, recipe, o
     with pytest.raises((ProcessExitedException, ProcessRaisedException)):
         run_ranks(2, train_until_killed, train, victim)
     assert (tmp_path / "checkpoint-4" / "model.safetensors").is_file()
-    assert last_checkpoint(str(tmp_path)) == str(tmp_path / "checkpoint-2")
+    assert next(filter(is_complete, checkpoints_in(tmp_path))) == tmp_path / "checkpoint-2"
     run_ranks(2, main, train)
     assert_same_weights(tmp_path, one_process)
 
@@ -166,7 +167,7 @@ def test_a_checkpoint_counts_once_its_trainer_state_is_whole(tmp_path):
         (tmp_path / f"checkpoint-{step}").mkdir()
         if state is not None:
             (tmp_path / f"checkpoint-{step}" / "trainer_state.json").write_text(state)
-    assert last_checkpoint(str(tmp_path)) == str(tmp_path / "checkpoint-10")
+    assert next(filter(is_complete, checkpoints_in(tmp_path))) == tmp_path / "checkpoint-10"
 
 
 def test_a_layout_that_cannot_be_is_refused(recipe, tmp_path):

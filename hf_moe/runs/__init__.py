@@ -1,0 +1,1 @@
+"""Running a recipe. `run` has the steps in order."""

@@ -1,0 +1,163 @@
+"""Run a recipe: check, load, evaluate, train, evaluate, save, upload."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from contextlib import closing, nullcontext
+from pathlib import Path
+
+import torch
+from transformers import PreTrainedConfig, PrinterCallback, ProgressCallback, TrainingArguments, set_seed
+
+from hf_moe.checkpoints.loading import read_config
+from hf_moe.checkpoints.trained import pin_dense
+from hf_moe.data.prepare import Data, open_sources, prepare
+from hf_moe.folders import model_folder
+from hf_moe.hub import check_access, check_dense_is_shared, push_folder
+from hf_moe.recipes.arguments import training_arguments
+from hf_moe.recipes.recipe import Recipe
+from hf_moe.reports.card_facts import write_card
+from hf_moe.runs import console
+from hf_moe.runs.distributed import prepare_to_resume, sharding_options
+from hf_moe.runs.model import load_model, load_tokenizer, plan_model
+from hf_moe.runs.output import folder as output
+from hf_moe.runs.output.checkpoints import STATE_FILE
+from hf_moe.runs.output.record import Record, model_fingerprint
+from hf_moe.runs.output.resuming import Start, check_folder, plan_start, whole_checkpoint
+from hf_moe.runs.output.saving import rehearse, saved_shapes, write_model
+from hf_moe.runs.summary import describe_model
+from hf_moe.runs.trainer import RunTrainer
+from hf_moe.training.callback import LoadBalancingCallback
+from hf_moe.training.router_rate import RouterLearningRate
+
+DEFAULT_MAX_LENGTH = 1024
+
+
+def run_recipe(recipe: Recipe) -> RunTrainer | None:
+    """Do the whole run of `recipe`, on every rank. Whatever can be refused is refused before the weights load.
+
+    Returns:
+        The Trainer, with the trained model; None after a dry run.
+    """
+    args, run = training_arguments(recipe), recipe.run
+    say = print if args.process_index == 0 else lambda _: None
+    folder = Path(args.output_dir)
+    config = read_config(recipe.model.model_name_or_path, recipe.model.model_revision)
+    if run.save_trained_only:
+        _check_dense(recipe, config)
+    check_folder(recipe, _inputs(recipe, config))
+    repo_id = run.hub_model_id or folder.resolve().name
+    if run.push_to_hub:
+        check_access(repo_id, run.hub_token)
+
+    with output.hold(folder) if args.process_index == 0 and not run.dry_run else nullcontext():
+        opening = describe_model(
+            recipe.model.model_name_or_path, plan_model(recipe, config), *_computes_on(recipe, args)
+        )
+        data = _read_data(recipe, config, args)
+        facts = {"data": data.fingerprint, "model": model_fingerprint(recipe.model.model_name_or_path)}
+        rows_per_step = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+        start = plan_start(recipe, Record.of(recipe, rows_per_step=rows_per_step, **facts))
+        sharding = sharding_options(**dataclasses.asdict(recipe.parallel), resume=start.checkpoints)
+        say(console.aligned(opening | {"Data": console.describe_data(recipe.data.dataset_name, data)}))
+        if run.dry_run:
+            say(f"\n{console.show_examples(data)}\n\nThis was a dry run: nothing was trained or written.")
+            return None
+
+        set_seed(args.seed)
+        model = load_model(recipe, config, sharding)
+        callbacks = [LoadBalancingCallback()]
+        if run.router_learning_rate is not None:
+            callbacks.append(RouterLearningRate(run.router_learning_rate))
+        options = {"processing_class": data.tokenizer, "callbacks": callbacks, "record": start.record}
+        trainer = RunTrainer(model, args, data.ready(model), data.train, data.held_out, **options)
+        with console.one_bar():
+            after = _train(trainer, recipe, start, say)
+            _save(trainer, recipe, start)
+        before = "" if trainer.baseline is None else f"{trainer.baseline:.3f} before, "
+        say(f"\nHeld-out loss: {before}{after:.3f} after. The model is in {folder}.")
+        if run.push_to_hub and args.process_index == 0:
+            options = {"private": run.hub_private_repo, "token": run.hub_token, "revision": run.hub_revision}
+            say(f"Uploaded to {push_folder(folder, repo_id, **options).repo_url}.")
+    return trainer
+
+
+def _inputs(recipe: Recipe, config: PreTrainedConfig) -> list[str | Path | None]:
+    """All that the run reads, and so must not delete."""
+    dense = getattr(config, "base_model_name_or_path", None) if hasattr(config, "trained_only") else None
+    model, data = recipe.model, recipe.data
+    return [
+        model.model_name_or_path,
+        dense,
+        model.chat_template_path,
+        data.dataset_name,
+        data.eval_dataset_name,
+        recipe.path,
+    ]
+
+
+def _computes_on(recipe: Recipe, args: TrainingArguments) -> tuple[torch.device, torch.dtype]:
+    return args.device, torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else getattr(
+        torch, recipe.model.dtype
+    )
+
+
+def _check_dense(recipe: Recipe, config: PreTrainedConfig) -> None:
+    """Raise unless the trained part alone could be loaded again, by all who will get it."""
+    name = config.base_model_name_or_path if hasattr(config, "moe") else config.name_or_path
+    dense, _ = pin_dense(name, Path(recipe.run.output_dir).expanduser())
+    if recipe.run.push_to_hub:
+        check_dense_is_shared(dense)
+
+
+def _read_data(recipe: Recipe, config: PreTrainedConfig, args: TrainingArguments) -> Data:
+    chosen, limit = recipe.data.max_length, getattr(config.get_text_config(), "max_position_embeddings", None)
+    if chosen and limit and chosen > limit:
+        raise ValueError(f"max_length={chosen} is more than the model's {limit} positions. Lower it.")
+    max_length = chosen or min(DEFAULT_MAX_LENGTH, limit or DEFAULT_MAX_LENGTH)
+    data = prepare(*open_sources(recipe.data), load_tokenizer(recipe.model, config), recipe.data, max_length, args.seed)
+    if args.dataloader_drop_last and len(data.held_out) < args.eval_batch_size * args.world_size:
+        raise ValueError(
+            f"dataloader_drop_last would drop all {len(data.held_out)} held-out rows, which fill no batch. "
+            "Lower per_device_eval_batch_size, or remove it."
+        )
+    return data
+
+
+def _train(trainer: RunTrainer, recipe: Recipe, start: Start, say: Callable[[str], None]) -> float:
+    """Take the folder and train. Returns the held-out loss."""
+    checkpoint = whole_checkpoint(recipe, start, saved_shapes(trainer.model))
+    trainer.accelerator.wait_for_everyone()  # every rank has judged the folder as it was
+    if trainer.args.should_save:
+        rehearse(trainer.model, trainer.processing_class, trainer.args, recipe.run.save_trained_only)
+        output.claim(trainer.folder, recipe, start.record, checkpoint, start.discard)
+    trainer.accelerator.wait_for_everyone()
+    if checkpoint is not None:
+        say(f"Resuming from {checkpoint}.")
+        prepare_to_resume(trainer, checkpoint)
+
+    for stock in (ProgressCallback, PrinterCallback):
+        trainer.remove_callback(stock)
+    with closing(console.Progress()) as progress:
+        trainer.add_callback(progress)
+        trainer.train(checkpoint and str(checkpoint))
+    loss = trainer.evaluate()["eval_loss"]
+    trainer.check_sound(loss)
+    return loss
+
+
+def _save(trainer: RunTrainer, recipe: Recipe, start: Start) -> None:
+    weights = trainer.accelerator.get_state_dict(trainer.model)  # a collective, where the weights are sharded
+    if trainer.args.should_save:
+        model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+        model.config.use_cache = True  # Trainer turns it off, and generation wants it
+        options = {"trained_only": True} if recipe.run.save_trained_only else {}
+        with model_folder(trainer.folder, overwrite=start.replace) as partial:
+            write_model(model, trainer.processing_class, partial, state_dict=weights, **options)
+            trainer.state.save_to_json(partial / STATE_FILE)
+            output.begin_last_save(trainer.folder, start.record)
+        write_card(
+            model, trainer.folder, dataset=os.path.expanduser(recipe.data.dataset_name), note=recipe.run.card_note
+        )
+        output.finish(trainer.folder)
+    trainer.accelerator.wait_for_everyone()
