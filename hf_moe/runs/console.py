@@ -83,9 +83,8 @@ class Progress(TrainerCallback):
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if state.is_world_process_zero:
             print("\n" + " ".join(heading.rjust(_WIDTH) for heading, _ in COLUMNS.values()), flush=True)
-            pause = 0.1 if sys.stderr.isatty() else 60  # a log file keeps every state of the bar
-            options = {"unit": "step", "dynamic_ncols": True, "mininterval": pause, "maxinterval": 10 + pause}
-            self.bar = tqdm(total=state.max_steps, initial=state.global_step, disable=args.disable_tqdm, **options)
+            hidden = args.disable_tqdm or None  # None hides it in a log file, which would keep its every state
+            self.bar = tqdm(total=state.max_steps, initial=state.global_step, unit="step", disable=hidden)
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         if self.bar is not None:
@@ -95,8 +94,7 @@ class Progress(TrainerCallback):
         figures = kwargs["logs"] | {"step": state.global_step}
         if state.is_world_process_zero and figures.keys() & {"loss", "eval_loss"}:
             cells = (format(figures[key], form) if key in figures else "" for key, (_, form) in COLUMNS.items())
-            row = " ".join(cell.rjust(_WIDTH) for cell in cells).rstrip()
-            (tqdm.write if sys.stderr.isatty() else print)(row)
+            tqdm.write(" ".join(cell.rjust(_WIDTH) for cell in cells).rstrip())
             sys.stdout.flush()
 
     def close(self, *_: Any, **__: Any) -> None:

@@ -53,7 +53,7 @@ def test_a_run_that_diverges_in_its_last_step_leaves_no_model():
 
 
 def test_the_best_checkpoint_outlives_rotation_and_is_the_model(monkeypatch):
-    before_step(monkeypatch, 3, lambda trainer: trainer.optimizer.param_groups[0].update(lr=0.3))
+    before_step(monkeypatch, 3, lambda trainer: trainer.optimizer.param_groups[0].update(lr=1.0))
     train("--load_best_model_at_end", "--eval_strategy", "steps", "--save_total_limit", "1")
     assert steps() == [2, 6]
     torch.testing.assert_close(*(load_file(f"out/{name}model.safetensors") for name in ("", "checkpoint-2/")))

@@ -57,8 +57,8 @@ def test_a_dry_run_shows_the_sizes_and_what_is_learned_and_reads_no_weight(works
 def test_both_names_of_checkpointing_work_without_a_warning(key, recwarn):
     flags = {key: "true", f"{key}_kwargs": "{use_reentrant: false}", "max_steps": "1", "save_strategy": "no"}
     recipe = read_recipe("recipe.yaml", flags)
-    assert run_recipe(recipe).model.is_gradient_checkpointing
-    assert not [warning for warning in recwarn if "checkpointing" in str(warning.message)]
+    assert run_recipe(recipe).model.transformer.h[0].gradient_checkpointing
+    assert not [str(warning.message) for warning in recwarn if "checkpointing" in str(warning.message)]
     assert recipe.to_dict()["gradient_checkpointing_kwargs"] == {"use_reentrant": False}
 
 
