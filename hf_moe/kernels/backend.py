@@ -1,5 +1,6 @@
 """Which implementation runs: the setting, and what it means for a tensor."""
 
+import threading
 from functools import cache
 
 import torch
@@ -36,9 +37,28 @@ class use_kernels:
         _choice = _in_force[-1]._choice if _in_force else "auto"
 
 
+class _Thread(threading.local):
+    plain = False
+
+
+_thread = _Thread()
+
+
+class plain_pytorch:
+    """Run no kernels within a `with` block. Unlike `use_kernels`, this holds for the current thread alone."""
+
+    def __enter__(self) -> None:
+        self._before, _thread.plain = _thread.plain, True
+
+    def __exit__(self, *_: object) -> None:
+        _thread.plain = self._before
+
+
 def backend_for(tensor: Tensor) -> str:
     """Return "sm90", "sm80" or "torch"."""
-    return _backend(tensor.device.index, _choice) if tensor.is_cuda and tensor.dtype != torch.float64 else "torch"
+    if not tensor.is_cuda or tensor.dtype == torch.float64 or _thread.plain:
+        return "torch"
+    return _backend(tensor.device.index, _choice)
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:

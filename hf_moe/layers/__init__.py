@@ -1,4 +1,4 @@
-"""Routers, experts, losses and the layer that joins them, as plain PyTorch modules.
+"""Routers, experts and the layer that joins them, as plain PyTorch modules.
 
 Shapes: T tokens, H model width, I expert width, E experts, k experts per token.
 """
@@ -7,7 +7,6 @@ from hf_moe.layers.experts import Experts
 from hf_moe.layers.feed_forward import FeedForward, FeedForwardExperts
 from hf_moe.layers.grouped_linear import GroupedLinear
 from hf_moe.layers.layer import MoELayer
-from hf_moe.layers.losses import MoELosses, moe_losses
 from hf_moe.layers.low_rank import LowRankExperts
 from hf_moe.layers.routers import GShardRouter, NoisyTopKRouter, SigmoidRouter, SwitchRouter
 from hf_moe.layers.routing import Router, Routing
@@ -21,12 +20,16 @@ __all__ = [
     "GroupedLinear",
     "LowRankExperts",
     "MoELayer",
-    "MoELosses",
     "NoisyTopKRouter",
     "Router",
     "Routing",
     "SigmoidRouter",
     "SwitchRouter",
     "TopKRouter",
-    "moe_losses",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name not in ("MoELosses", "moe_losses"):
+        raise AttributeError(name)
+    return getattr(__import__("importlib").import_module("hf_moe.sites"), name)

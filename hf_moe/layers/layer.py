@@ -12,6 +12,7 @@ from hf_moe.layers.experts import Experts, ModuleExperts
 from hf_moe.layers.recompute import GradientRelay, recomputing
 from hf_moe.layers.routing import Router, Routing, adapt, check_num_experts
 from hf_moe.layers.steps import call_after_steps
+from hf_moe.layers.tap import Tap
 from hf_moe.parallel import Exchange, Schedule
 
 
@@ -21,6 +22,7 @@ class _Call:
 
     routing: Routing
     has_graph: bool
+    mask: Tensor | None = None
     counted: bool = False
 
 
@@ -41,6 +43,7 @@ class MoELayer(nn.Module):
     _last: _Call | None
     _relay: GradientRelay
     _step_counts: Tensor | None
+    _tap: Tap | None = None
 
     def __init__(
         self,
@@ -84,16 +87,13 @@ class MoELayer(nn.Module):
                     f"mask has shape {tuple(mask.shape)}; it needs one entry a token, {tuple(x.shape[:-1])}."
                 )
             mask = mask.reshape(-1).bool()
+        elif self._tap is not None:
+            mask = None if self._tap.mask is None else self._tap.mask.to(x.device)
+        elif recomputing() and self._last is not None:  # under a checkpoint that is not the model's own
+            mask = self._last.mask
 
-        router, experts = self.router, self.experts
-        if isinstance(router, Router):
-            routing, num_experts = router(tokens, mask), router.num_experts
-        else:
-            routing, num_experts = router(tokens), self.num_experts
-            if mask is not None and isinstance(routing, Routing):
-                raise TypeError(f"{type(router).__name__} returns a Routing without seeing the mask. Subclass Router.")
-        if not isinstance(routing, Routing):
-            routing = adapt(routing, len(tokens), mask, num_experts)
+        routing, num_experts = self._route(tokens, mask)
+        experts = self.experts
         if self.exchange is None:
             check_num_experts(num_experts, experts.num_experts)
             y = experts(tokens, routing.index, routing.weights)
@@ -102,12 +102,34 @@ class MoELayer(nn.Module):
         if self.shared_expert is not None:
             y = y + self.shared_expert(tokens)
 
-        if recomputing():
+        if self._tap is not None:
+            self._tap.routing = routing
+        elif recomputing():
             y = self._relay.deliver(y, routing)
         else:
-            # nn.Module's own setattr is slow enough to show in generation.
-            object.__setattr__(self, "_last", _Call(routing, torch.is_grad_enabled()))
+            self.record(routing, torch.is_grad_enabled())
         return y.reshape(*leading, y.shape[-1])
+
+    def _route(self, tokens: Tensor, mask: Tensor | None) -> tuple[Routing, int]:
+        router, tap = self.router, self._tap
+        if isinstance(router, Router):
+            routing, num_experts = router(tokens, mask), router.num_experts
+        else:
+            routing, num_experts = router(tokens), self.num_experts
+            if mask is not None and isinstance(routing, Routing):
+                raise TypeError(f"{type(router).__name__} returns a Routing without seeing the mask. Subclass Router.")
+        if not isinstance(routing, Routing):
+            routing = adapt(routing, len(tokens), mask, num_experts)
+        if tap is not None and tap.choices is None:  # a router that does not repeat its own choices
+            if tap.first is not None and not tap.first.is_floating_point():
+                routing = routing._replace(index=tap.first)
+            tap.choices = routing.index
+        return routing, num_experts
+
+    def record(self, routing: Routing, has_graph: bool, mask: Tensor | None = None) -> None:
+        """Keep `routing` as the last call's. `has_graph` is whether autograd saw it, and `mask` is the model's."""
+        # nn.Module's own setattr is slow enough to show in generation.
+        object.__setattr__(self, "_last", _Call(routing, has_graph, mask))
 
     def routing_for_losses(self) -> Routing:
         """The last call's routing, in a form that passes gradients on even under reentrant checkpointing."""
@@ -144,4 +166,4 @@ class MoELayer(nn.Module):
 
 
 def _fresh_state() -> dict[str, Any]:
-    return {"_last": None, "_relay": GradientRelay(), "_step_counts": None}
+    return {"_last": None, "_relay": GradientRelay(), "_step_counts": None, "_tap": None}

@@ -59,6 +59,7 @@ class NoisyTopKRouter(TopKRouter):
         if self.training:
             spread = functional.softplus(router_logits(x, self.noise_weight)) + 0.01
             noisy = clean + spread * torch.randn_like(clean)
+        noisy = self._as_at_first(noisy)
         routing = self.choose(noisy, mask)
 
         by_expert = clean.new_zeros(len(x), self.num_experts + 1)  # padding goes to the last column
@@ -102,7 +103,7 @@ class GShardRouter(TopKRouter):
         self.second_expert = second_expert
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Routing:
-        logits = self.logits(x)
+        logits = self._as_at_first(self.logits(x))
         first = logits.argmax(1, keepdim=True)
         sample = self.second_expert == "sample"
         ranking = logits + gumbel_like(logits) if sample and self.training else logits

@@ -11,6 +11,7 @@ from hf_moe.kernels import RouterTotals, drop_overflow, router_logits, softmax_t
 from hf_moe.layers.recompute import recomputing
 from hf_moe.layers.routing import Router, Routing
 from hf_moe.layers.steps import call_after_steps, sum_over_ranks
+from hf_moe.layers.tap import Tap
 
 
 class TopKRouter(Router):
@@ -28,6 +29,7 @@ class TopKRouter(Router):
     """
 
     balance_bias: Tensor | None
+    _tap: Tap | None = None
 
     def __init__(
         self,
@@ -78,13 +80,22 @@ class TopKRouter(Router):
                 nn.init.zeros_(bias)
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Routing:
-        return self.enforce_capacity(self.choose(self.logits(x), mask), mask)
+        return self.enforce_capacity(self.choose(self._as_at_first(self.logits(x)), mask), mask)
 
     def logits(self, x: Tensor) -> Tensor:
         """Map tokens (T, H) to logits (T, E)."""
         if self.jitter and self.training:
             x = x * torch.empty_like(x, dtype=torch.float32).uniform_(1 - self.jitter, 1 + self.jitter)
         return router_logits(x, self.weight, self.bias)
+
+    def _as_at_first(self, logits: Tensor) -> Tensor:
+        """Give recomputed `logits` their first values, so that near ties fall the same way. Their gradient stays."""
+        if (tap := self._tap) is None:
+            return logits
+        if tap.first is not None:
+            logits = logits + (tap.first - logits.detach()).nan_to_num(0.0)  # the blank is NaN
+        tap.logits, tap.choices = logits, logits.detach()
+        return logits
 
     def choose(self, logits: Tensor, mask: Tensor | None) -> Routing:
         if not self.bias_update_rate:

@@ -7,6 +7,9 @@ from typing import Any
 
 from transformers import (
     CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    MODEL_MAPPING,
     AutoConfig,
     AutoModel,
     AutoModelForCausalLM,
@@ -26,17 +29,17 @@ def _register(family: Family) -> None:
     dense_config = CONFIG_MAPPING[family.model_type]
     config = _subclass(ConfigMixin, dense_config, model_type=PREFIX + family.model_type)
     AutoConfig.register(config.model_type, config)
-    for auto, mixin in (
-        (AutoModel, Trunk),
-        (AutoModelForCausalLM, CausalLM),
-        (AutoModelForSequenceClassification, Classifier),
+    for auto, mapping, mixin in (
+        (AutoModel, MODEL_MAPPING, Trunk),
+        (AutoModelForCausalLM, MODEL_FOR_CAUSAL_LM_MAPPING, CausalLM),
+        (AutoModelForSequenceClassification, MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, Classifier),
     ):
-        dense = auto._model_mapping[dense_config]
+        dense = mapping[dense_config]
         attributes = {"forward": _with_signature(mixin.forward, dense.forward)} if "forward" in vars(mixin) else {}
         arguments = tuple(inspect.signature(dense.forward).parameters)[1:]
         moe = MOE_CLASSES[dense] = _subclass(mixin, dense, config_class=config, dense_class=dense, **attributes)
         moe.forward_arguments = arguments
-        moe.trunk_class = MOE_CLASSES[AutoModel._model_mapping[dense_config]]
+        moe.trunk_class = MOE_CLASSES[MODEL_MAPPING[dense_config]]
         auto.register(config, moe)
 
 

@@ -1,43 +1,38 @@
 """What a converted model does beyond the dense one. Each mixin goes before a dense class; see `classes.py`."""
 
-from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, TypeGuard
 
-import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.modeling_outputs import MoeCausalLMOutputWithPast, MoeModelOutputWithPast
 
 from hf_moe.checkpoints.trained import load_trained, save_trained
+from hf_moe.compat.subclassing import DenseSubclass, become
 from hf_moe.config import MoEConfig
 from hf_moe.hub import push_model
-from hf_moe.layers import moe_losses
 from hf_moe.modeling.configuration import SENTINEL
 from hf_moe.parallel import Schedule
 from hf_moe.sharding import load_sharded
-from hf_moe.training.auxiliary import TrainingCall, label_share
+from hf_moe.sites import Observer, padding_mask
+from hf_moe.training.router_loss import RouterLoss
 from hf_moe.upcycling.families import family_of
 from hf_moe.upcycling.mlp import MoEMLP, freezes_dense, moe_from_mlp
 
 TAGS = ["hf_moe", "moe"]
 
 
-class MoEModel(PreTrainedModel):
+class MoEModel(DenseSubclass):
     """Any converted model."""
 
-    dense_class: ClassVar[type[PreTrainedModel]]
     trunk_class: ClassVar[type[PreTrainedModel]]
     forward_arguments: ClassVar[tuple[str, ...]]
     model_tags: list[str] | None
-    _keep_in_fp32_modules_strict = ("balance_bias",)
-    _prepared = False
 
     def __init__(self, config: PreTrainedConfig, *args: Any, **kwargs: Any) -> None:
-        implementation = self.get_correct_experts_implementation(config._experts_implementation)
-        config._experts_implementation = "eager"  # a head builds a dense trunk, which refuses the sentinel
         super().__init__(config, *args, **kwargs)
-        config._experts_implementation = implementation
         already_converted = isinstance(self.base_model, Trunk) and self.base_model is not self  # built by AutoModel
         self.adopt({} if already_converted else build_layers(self, self.moe_config))
 
@@ -58,6 +53,7 @@ class MoEModel(PreTrainedModel):
         become(self.base_model, self.trunk_class)
         # Transformers records, as it builds a class, which outputs that class can return: hidden states, for one.
         PreTrainedModel.__init__(object.__new__(self.trunk_class), self.config)
+        self.base_model.watch_layers()
         self.model_tags = list(dict.fromkeys([*(self.model_tags or []), *TAGS]))
         self._freeze()
 
@@ -98,29 +94,6 @@ class MoEModel(PreTrainedModel):
     def register_for_auto_class(cls, auto_class: Any = None) -> None:
         """Do nothing. Transformers calls this after reading the stub, and would then save our source with the model."""
 
-    @classmethod
-    def _can_set_experts_implementation(cls) -> bool:
-        return True
-
-    @property
-    def _is_accelerate_prepared(self) -> bool:
-        # An evaluation before training sets this, and accelerate would then skip DDP: each rank would train alone.
-        return self._prepared and not (distributed.is_available() and distributed.is_initialized())
-
-    @_is_accelerate_prepared.setter
-    def _is_accelerate_prepared(self, prepared: bool) -> None:
-        self._prepared = prepared
-
-    def _get_name(self) -> str:
-        return self.dense_class.__name__  # Trainer looks this up to decide whether label smoothing shifts the labels
-
-    def _init_weights(self, module: nn.Module) -> None:
-        """Transformers calls this for the weights that a checkpoint lacks."""
-        if type(module).__module__.startswith("hf_moe.layers") and hasattr(module, "reset_parameters"):
-            module.reset_parameters()  # type: ignore[operator]
-        else:
-            super()._init_weights(module)
-
     def _argument(self, name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
         position = self.forward_arguments.index(name)
         return args[position] if position < len(args) else kwargs.get(name)
@@ -138,65 +111,62 @@ class MoEModel(PreTrainedModel):
 
 
 class Trunk(MoEModel):
-    """The model under the head: it hands the padding to the MoE layers, and collects their losses."""
+    """The model under the head. Its observer hands the padding to the MoE layers, and collects their routing."""
 
-    last_call: TrainingCall | None = None
-    calls: deque[TrainingCall] | None = None
-    """If set, each training pass is added to it, DataParallel's replicas' too. The callback sets and empties it."""
+    def watch_layers(self) -> None:
+        for layer in self.moe_layers().values():
+            layer.config = self.config
+        # In `forward`, not by hooks: PEFT calls a model without a head in a way that passes over its hooks.
+        self.moe_observer = Observer(self)
+        self.router_loss = RouterLoss(self.moe_observer, config=self.config).train(self.training)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        settings, layers = self.config.moe, self.moe_layers()
-        mask = self._argument("attention_mask", args, kwargs)
+        settings, wants_logits = self.config.moe, _wants_router_logits(self, kwargs)
         # Padding matters only to the losses and to capacity. Otherwise it is routed like any token, which costs
         # generation nothing and gives the dense logits at every position.
-        matters = self.training or settings["capacity_factor"] or settings["eval_capacity_factor"]
-        mask = mask.flatten(0, -2).bool() if matters and isinstance(mask, Tensor) and mask.ndim in (2, 3) else None
-        eager = self.config._experts_implementation == "eager"
-        for layer in layers.values():
-            layer.expect(mask, eager)
-        if not self.training:
+        padding_matters = self.training or settings["capacity_factor"] or settings["eval_capacity_factor"]
+        if not padding_matters and not wants_logits:
             return super().forward(*args, **kwargs)
 
-        if self.gradient_checkpointing and not torch.compiler.is_compiling():  # compiled code saves the mask itself
-            blocks = family_of(self.config).blocks(self)
-            for index, layer in layers.items():
-                blocks[index]._gradient_checkpointing_func = partial(
-                    layer.checkpoint, self._gradient_checkpointing_func
-                )
-        output = super().forward(*args, **kwargs)
+        inputs = dict(zip(self.forward_arguments, args, strict=False)) | kwargs
+        forward_pass = self.moe_observer.begin(self, padding_mask(inputs) if padding_matters else None)
+        try:
+            output = super().forward(*args, **kwargs)
+        finally:
+            forward_pass.close()
+        self.moe_observer.end(self, forward_pass)
+        return _with_routing(output, TrunkOutput, router_logits=forward_pass.logits()) if wants_logits else output
 
-        losses = moe_losses(layers.values(), settings["balance"])
-        router_loss = losses.total(settings["load_balancing_coef"], settings["z_loss_coef"])
-        self.last_call = call = TrainingCall([layer.routing_for_losses() for layer in layers.values()], router_loss)
-        if self.calls is not None and torch.is_grad_enabled():
-            self.calls.append(call)
-        return _with_first(output, call.carry(output[0], replica=getattr(self, "_is_replica", False)))
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "moe_observer" not in state:  # pickled by release 0.1.0
+            self.watch_layers()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"last_call": None, "calls": None}  # tensors inside a graph cannot be copied
+
+@dataclass
+class TrunkOutput(MoeModelOutputWithPast):
+    cross_attentions: tuple[Tensor, ...] | None = None  # GPT-2's head reads them
 
 
 class CausalLM(MoEModel):
     """Adds the routers' losses in `loss_function`, which generation never reaches and patched forwards still call."""
 
-    _task_loss_function = PreTrainedModel.loss_function.fget  # torch.compile cannot follow super() to a property
-
     @property
     def loss_function(self) -> Callable[..., Tensor]:
-        task_loss = self._task_loss_function()
-        return partial(self._training_loss, task_loss) if self.base_model.training else task_loss
+        task_loss = self.task_loss_function()
+        return partial(self.base_model.router_loss.after, task_loss) if self.base_model.training else task_loss
 
     @loss_function.setter
     def loss_function(self, function: Callable[..., Tensor]) -> None:
-        self._loss_function = function
+        self.set_task_loss_function(function)
 
-    def _training_loss(
-        self, task_loss: Callable[..., Tensor], logits: Tensor, labels: Tensor, *args: Any, **kwargs: Any
-    ) -> Tensor:
-        loss, items = task_loss(logits, labels, *args, **kwargs), kwargs.get("num_items_in_batch")
-        share = 1.0 if items is None else label_share(labels, kwargs.get("shift_labels"), items).to(loss.device)
-        call = self.base_model.last_call
-        return loss if call is None else call.add_to(loss, share)
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().forward(*args, **kwargs)
+        if not _wants_router_logits(self, kwargs):
+            return output
+        forward_pass = self.base_model.moe_observer.last
+        balance = forward_pass.losses(self.config.moe["balance"]).balance
+        return _with_routing(output, MoeCausalLMOutputWithPast, aux_loss=balance, router_logits=forward_pass.logits())
 
 
 class Classifier(MoEModel):
@@ -206,15 +176,7 @@ class Classifier(MoEModel):
         output = super().forward(*args, **kwargs)
         if self._argument("labels", args, kwargs) is None or not self.base_model.training:
             return output
-        return _with_first(output, self.base_model.last_call.add_to(output[0]))
-
-
-def converted_model(model: nn.Module, user: str) -> MoEModel:
-    """The converted model inside any wrappers, for `user`, which needs one."""
-    for module in model.modules():
-        if isinstance(module, MoEModel):
-            return module
-    raise ValueError(f"{user} needs a converted model, not a {type(model).__name__}. Call convert_to_moe first.")
+        return _with_first(output, self.base_model.router_loss.add_to(output[0]))
 
 
 def build_layers(model: PreTrainedModel, config: MoEConfig, experts: range | None = None) -> dict[int, MoEMLP]:
@@ -235,15 +197,18 @@ def wants_sharding(expert_parallel_size: int | None, schedule: Schedule | None) 
     return expert_parallel_size is not None
 
 
-def become(module: nn.Module, cls: type[nn.Module]) -> None:
-    """Change the class of `module` to a subclass."""
-    module.__class__ = cls
-    if "_old_forward" in vars(module):  # the hook of a `device_map` holds on to the forward that it wrapped
-        vars(module)["_old_forward"] = cls.forward.__get__(module)
-
-
 def _with_first(output: Any, value: Tensor) -> Any:
     if isinstance(output, tuple):
         return (value, *output[1:])
     first, *others = output.keys()
     return type(output)(**{first: value}, **{key: output[key] for key in others})
+
+
+def _wants_router_logits(model: MoEModel, kwargs: dict[str, Any]) -> bool:
+    asked = kwargs.get("output_router_logits")
+    return getattr(model.config, "output_router_logits", False) if asked is None else asked
+
+
+def _with_routing(output: Any, cls: type, **routing: Any) -> Any:
+    """`output` as an MoE's output class, or as a tuple that ends with the router logits."""
+    return (*output, routing["router_logits"]) if isinstance(output, tuple) else cls(**output, **routing)

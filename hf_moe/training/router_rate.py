@@ -5,7 +5,7 @@ from typing import Any
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from hf_moe.config import check_number
-from hf_moe.modeling.mixins import converted_model
+from hf_moe.sites import require_moe
 
 
 class RouterLearningRate(TrainerCallback):
@@ -13,6 +13,9 @@ class RouterLearningRate(TrainerCallback):
 
     The routers get a parameter group of their own only while the optimiser steps. So the Trainer builds its optimiser
     and scheduler as ever, and checkpoints resume with or without this callback.
+
+    Args:
+        learning_rate: The routers' peak rate. Under PEFT it is the rate of the routers' adapters.
     """
 
     def __init__(self, learning_rate: float) -> None:
@@ -22,10 +25,11 @@ class RouterLearningRate(TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        layers = converted_model(kwargs["model"], type(self).__name__).moe_layers().values()
-        self._routers = {id(weight) for layer in layers for weight in layer.router.parameters()}
+        sites = require_moe(kwargs["model"], type(self).__name__)
+        trained = [[id(weight) for weight in site.router.parameters() if weight.requires_grad] for site in sites]
+        self._routers = set().union(*trained)
         held = {id(weight) for group in kwargs["optimizer"].param_groups for weight in group["params"]}
-        if not self._routers <= held or args.deepspeed or not args.learning_rate:
+        if not all(trained) or not self._routers <= held or args.deepspeed or not args.learning_rate:
             raise ValueError(
                 f"router_learning_rate={self.learning_rate} cannot be applied. It needs trainable routers, a "
                 "learning_rate above 0 and an optimiser that the Trainer steps, unlike DeepSpeed's. Or leave it out."

@@ -1,8 +1,6 @@
 """The module that takes the place of a block's MLP."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
-from typing import Any
+from contextlib import nullcontext
 
 import torch
 from accelerate.utils import align_module_device
@@ -10,8 +8,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.activations import ACT2FN
 
+from hf_moe.compat.models import experts_implementation, has_device_hook
 from hf_moe.config import MoEConfig
-from hf_moe.kernels import use_kernels
+from hf_moe.kernels.backend import plain_pytorch
 from hf_moe.layers import MoELayer
 from hf_moe.layers.build import build_experts, build_router
 from hf_moe.upcycling.families import family_of
@@ -27,42 +26,24 @@ FUSED_ACTIVATIONS = {
 
 
 class MoEMLP(MoELayer):
-    """An `MoELayer` for a block, which calls its MLP with the hidden states alone. The model tells it the rest."""
+    """An `MoELayer` that follows its model's `config`, and has the dense MLP's dropout."""
 
     dropout = 0.0
-    _mask: Tensor | None = None
-    _eager = False
-
-    def expect(self, mask: Tensor | None, eager: bool) -> None:
-        """Set the attention mask (batch, past and new tokens) for the calls to come, and whether to avoid kernels."""
-        if mask is not None or self._mask is not None or eager != self._eager:  # setattr would show in generation
-            self._mask, self._eager = mask, eager
+    config: PreTrainedConfig | None = None
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        if mask is None and self._mask is not None:
-            mask = self._mask[:, -x.shape[1] :].to(x.device)
+        eager = self.config is not None and experts_implementation(self.config) == "eager"
         # Low-rank experts read their base without calling it, so accelerate would leave its offloaded weights unloaded.
         base = self.experts._modules.get("base")
-        if self._eager or hasattr(base, "_hf_hook"):
-            with ExitStack() as stack:
-                if self._eager:
-                    stack.enter_context(use_kernels("torch"))
-                if base is not None:
-                    stack.enter_context(align_module_device(base))
+        if has_device_hook(base):
+            with align_module_device(base), plain_pytorch() if eager else nullcontext():
+                y = super().forward(x, mask)
+        elif eager:
+            with plain_pytorch():
                 y = super().forward(x, mask)
         else:
             y = super().forward(x, mask)
         return nn.functional.dropout(y, self.dropout) if self.dropout and self.training else y
-
-    def checkpoint(self, checkpoint: Callable[..., Any], block: Callable[..., Any], *args: Any) -> Any:
-        """`checkpoint(block, *args)`, with a recompute that sees today's mask even if other batches come between."""
-        expected = self._mask, self._eager
-
-        def run(*args: Any) -> Any:
-            self.expect(*expected)
-            return block(*args)
-
-        return checkpoint(run, *args)
 
 
 def moe_from_mlp(

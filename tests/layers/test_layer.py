@@ -5,8 +5,9 @@ import pytest
 import torch
 from torch import nn
 
+from hf_moe import moe_losses
 from hf_moe.config import MoEConfig
-from hf_moe.layers import FeedForwardExperts, GroupedLinear, MoELayer, Router, Routing, TopKRouter, moe_losses
+from hf_moe.layers import FeedForwardExperts, GroupedLinear, MoELayer, Router, Routing, TopKRouter
 from hf_moe.layers.build import build_experts, build_router
 from hf_moe.layers.routing import dropped_share
 from hf_moe.parallel import Schedule

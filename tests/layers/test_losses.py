@@ -5,8 +5,9 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from hf_moe import moe_losses
 from hf_moe.config import CHOICES, MoEConfig
-from hf_moe.layers import FeedForwardExperts, MoELayer, TopKRouter, moe_losses
+from hf_moe.layers import FeedForwardExperts, MoELayer, TopKRouter
 from hf_moe.layers.build import build_experts, build_router
 from tests.ranks import run_ranks
 
@@ -71,7 +72,7 @@ def test_layers_of_different_sizes():
 
 
 def test_says_why_there_are_none():
-    with pytest.raises(ValueError, match="Linear holds no MoELayer"):
+    with pytest.raises(ValueError, match="Linear has no MoE layer"):
         moe_losses(nn.Linear(2, 2))
     with pytest.raises(RuntimeError, match="Run the model first"):
         moe_losses(transparent_layer())

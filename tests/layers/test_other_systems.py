@@ -8,7 +8,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn import functional
 
-from hf_moe.layers import FeedForwardExperts, GroupedLinear, GShardRouter, MoELayer, TopKRouter, moe_losses
+from hf_moe import moe_losses
+from hf_moe.layers import FeedForwardExperts, GroupedLinear, GShardRouter, MoELayer, TopKRouter
 from tests.helpers import relative_error
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}

@@ -123,5 +123,5 @@ def test_host_does_not_wait_between_logs(tmp_path, device):
 
 
 def test_dense_model_is_refused(tmp_path):
-    with pytest.raises(ValueError, match="LoadBalancingCallback needs a converted model, not a LlamaForCausalLM"):
+    with pytest.raises(ValueError, match="LoadBalancingCallback needs a mixture of experts, and LlamaForCausalLM"):
         logs_of(tiny_model(), tmp_path)

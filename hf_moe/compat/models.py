@@ -1,0 +1,47 @@
+"""The private names of Transformers' models and configs, and of the libraries that wrap them."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
+"""The attribute through which a block checkpoints itself. It is called as `torch.utils.checkpoint.checkpoint` is."""
+
+
+def experts_implementation(config: PreTrainedConfig) -> str | None:
+    return config._experts_implementation
+
+
+def has_device_hook(module: nn.Module | None) -> bool:
+    """Whether accelerate moves the module's weights or inputs around its calls."""
+    return hasattr(module, "_hf_hook")
+
+
+def is_replica(module: nn.Module) -> bool:
+    """Whether `module` is a copy that DataParallel has made for one call."""
+    return getattr(module, "_is_replica", False)
+
+
+def own_loss_function(model: PreTrainedModel) -> Callable[..., Any]:
+    """`model.loss_function`, without the warning that it gives on a model that never calls it."""
+    from transformers.loss.loss_utils import LOSS_MAPPING
+
+    return vars(model).get("_loss_function") or LOSS_MAPPING.get(model.loss_type, LOSS_MAPPING["ForCausalLM"])
+
+
+def switch_experts(model: PreTrainedModel, implementation: str) -> None:
+    """Set the experts implementation of `model` alone. It is kept in the config, which other models may share."""
+    if experts_implementation(model.config.get_text_config()) == implementation:
+        return
+    copies: dict[int, Any] = {}
+    for module in model.modules():
+        for name, value in vars(module).items():
+            if isinstance(value, PreTrainedConfig):
+                vars(module)[name] = copy.deepcopy(value, copies)
+    model.config._experts_implementation = implementation  # which reaches its sub-configs too
+    for module in model.modules():
+        if hasattr(module, "has_gate"):
+            module.config._experts_implementation = implementation

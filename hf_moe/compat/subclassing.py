@@ -1,0 +1,55 @@
+"""What a subclass of a dense Transformers model must override, of the parts that Transformers keeps private."""
+
+from typing import Any, ClassVar
+
+from torch import distributed, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+
+class DenseSubclass(PreTrainedModel):
+    """Goes before `dense_class`, whose MLPs the subclass replaces by hf_moe's layers."""
+
+    dense_class: ClassVar[type[PreTrainedModel]]
+    _keep_in_fp32_modules_strict = ("balance_bias",)
+    _prepared = False
+
+    def __init__(self, config: PreTrainedConfig, *args: Any, **kwargs: Any) -> None:
+        implementation = self.get_correct_experts_implementation(config._experts_implementation)
+        config._experts_implementation = "eager"  # a head builds a dense trunk, which refuses any other
+        try:
+            super().__init__(config, *args, **kwargs)
+        finally:
+            config._experts_implementation = implementation
+
+    task_loss_function = PreTrainedModel.loss_function.fget  # torch.compile cannot follow super() to a property
+    set_task_loss_function = PreTrainedModel.loss_function.fset
+
+    @classmethod
+    def _can_set_experts_implementation(cls) -> bool:
+        return True
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        # An evaluation before training sets this, and accelerate would then skip DDP: each rank would train alone.
+        return self._prepared and not (distributed.is_available() and distributed.is_initialized())
+
+    @_is_accelerate_prepared.setter
+    def _is_accelerate_prepared(self, prepared: bool) -> None:
+        self._prepared = prepared
+
+    def _get_name(self) -> str:
+        return self.dense_class.__name__  # Trainer looks this up to decide whether label smoothing shifts the labels
+
+    def _init_weights(self, module: nn.Module) -> None:
+        """Transformers calls this for the weights that a checkpoint lacks."""
+        if type(module).__module__.startswith("hf_moe.layers") and hasattr(module, "reset_parameters"):
+            module.reset_parameters()  # type: ignore[operator]
+        else:
+            super()._init_weights(module)
+
+
+def become(module: nn.Module, cls: type[nn.Module]) -> None:
+    """Change the class of `module` to a subclass."""
+    module.__class__ = cls
+    if "_old_forward" in vars(module):  # the hook of a `device_map` holds on to the forward that it wrapped
+        vars(module)["_old_forward"] = cls.forward.__get__(module)

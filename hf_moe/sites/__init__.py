@@ -1,0 +1,22 @@
+"""Finding a model's MoE layers and observing their routing, whether the model was converted or born an MoE."""
+
+from hf_moe.sites.find import base_model_of, find_moe, require_moe
+from hf_moe.sites.losses import MoELosses, moe_losses
+from hf_moe.sites.observer import ForwardPass, Observer, observe, padding_mask
+from hf_moe.sites.site import LayerSite, Site
+from hf_moe.sites.stock import StockSite
+
+__all__ = [
+    "ForwardPass",
+    "LayerSite",
+    "MoELosses",
+    "Observer",
+    "Site",
+    "StockSite",
+    "base_model_of",
+    "find_moe",
+    "moe_losses",
+    "observe",
+    "padding_mask",
+    "require_moe",
+]
