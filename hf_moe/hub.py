@@ -1,12 +1,13 @@
-"""Uploading a model to the Hub in one commit, so that a failure leaves the repository as it was."""
+"""Uploading a model to the Hub: which files go up, which they replace, and whose card it gets."""
 
 import dataclasses
+import glob
 import logging
 import os
+import re
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -36,12 +37,16 @@ _UPLOADED = (
     *CONFIG_FILES,
     *WEIGHT_FILES,
     *TOKENIZER_FILES,
+    "*processor_config.json",
     f"{STUB_NAME}.py",
     "trainer_state.json",
     "LICEN[CS]E*",
     "NOTICE*",
 )
 _IMAGES = ("*.png", "*.jpg", "*.jpeg", "*.gif", "*.svg", "*.webp")
+# The names that Transformers and PEFT load by themselves. A variant, such as model.fp16.safetensors, is not among them.
+_WEIGHTS = re.compile(r"(pytorch_)?model(-\d+-of-\d+|\.trained)?\.(safetensors|bin)(\.index\.json)?")
+_ADAPTER = re.compile(r"adapter_(model\.(safetensors|bin)|config\.json)")
 
 
 def check_access(repo_id: str, token: Token = None) -> None:
@@ -135,18 +140,36 @@ def _push(
         has_tokenizer = any(name in TOKENIZER_FILES for name in [*files, *remote])
         files |= render_card(dataclasses.replace(facts(), name=repo_id, has_tokenizer=has_tokenizer))
 
-    # An old model.safetensors would be loaded in place of new shards, and an old chat template with a new tokenizer.
-    replaced = WEIGHT_FILES + (TOKENIZER_FILES if files_matching(folder, TOKENIZER_FILES) else ())
-    stale = [name for name in remote if name not in files and any(fnmatch(name, kind) for kind in replaced)]
-    with _explained(repo_id):
-        return api.create_commit(
-            repo_id,
-            [*(CommitOperationAdd(*file) for file in files.items()), *map(CommitOperationDelete, stale)],
-            commit_message=commit_message or "Upload model",
-            commit_description=commit_description,
-            revision=revision,
-            create_pr=create_pr,
-        )
+    commit = {
+        "commit_message": commit_message or "Upload model",
+        "commit_description": commit_description,
+        "revision": revision,
+        "create_pr": create_pr,
+    }
+    stale = _replaced(remote, files)
+    with tempfile.TemporaryDirectory() as staged, _explained(repo_id):
+        if create_pr and revision:  # `upload_folder` opens pull requests against the main branch alone
+            operations = [*(CommitOperationAdd(*file) for file in files.items()), *map(CommitOperationDelete, stale)]
+            return api.create_commit(repo_id, operations, **commit)
+        for name, content in files.items():  # the card that goes up need not be the folder's
+            (path := Path(staged, name)).parent.mkdir(exist_ok=True)
+            if isinstance(content, bytes):
+                path.write_bytes(content)
+            else:
+                path.symlink_to(content.absolute())
+        stale = [glob.escape(name) for name in stale]
+        return api.upload_folder(repo_id=repo_id, folder_path=staged, delete_patterns=stale or None, **commit)
+
+
+def _replaced(remote: Sequence[str], new: Collection[str]) -> list[str]:
+    """The repository's files that would be loaded in place of the `new` ones, or with them."""
+
+    def of_tokenizer(name: str) -> bool:
+        return name.partition("/")[0] in (*TOKENIZER_FILES, "chat_template.jinja", "chat_template.json")
+
+    kinds: list[Callable[[str], object]] = [_ADAPTER.fullmatch]  # Transformers applies one that lies beside a model
+    kinds += [kind for kind in (_WEIGHTS.fullmatch, of_tokenizer) if any(map(kind, new))]
+    return [name for name in remote if name not in new and any(kind(name) for kind in kinds)]
 
 
 def _model_files(folder: Path) -> Iterator[Path]:
@@ -183,13 +206,13 @@ def _explained(repo_id: str) -> Iterator[None]:
     """Turn the client's failures into errors that say what happened and what to do."""
     try:
         yield
-    except (httpx.HTTPError, RuntimeError) as error:
-        # The client wraps the failed upload of a large file in a RuntimeError.
+    except (httpx.HTTPError, ConnectionError, TimeoutError, RuntimeError) as error:
+        # A large file's failed upload is a RuntimeError by LFS, and one of Python's own errors by Xet.
         cause: Any = error.__cause__ if isinstance(error, RuntimeError) and error.__cause__ else error
         if not isinstance(cause, HfHubHTTPError):
             raise ConnectionError(
-                f"The connection to the Hub failed while pushing {repo_id} ({cause}). Your model is untouched, and "
-                "the repository never holds a part of one. Push again."
+                f"The connection to the Hub failed while pushing {repo_id} ({cause}). Your model is untouched. "
+                "Push again."
             ) from error
         status, reason = cause.response.status_code, cause.server_message or cause.response.reason_phrase
         advice = {

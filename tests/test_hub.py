@@ -196,6 +196,36 @@ def test_new_shards_replace_the_old_weights(hub, model):
     assert_same_weights(AutoModelForCausalLM.from_pretrained("me/moe"), model)
 
 
+def test_a_push_deletes_only_what_it_replaces(hub, folder):
+    kept = ["onnx/model.onnx", "old/model.safetensors", "original/weights.bin", "old/tokenizer.json"]
+    kept += ["models/a.safetensors", "model_v1/model.safetensors", "pytorch_model/a.bin", "adapter_model.old/a.bin"]
+    kept += ["model.fp16.safetensors", "model_best.safetensors", "chat_template.md", "model.gguf"]
+    stale = ["pytorch_model.bin", "model-00001-of-00002.safetensors", "model.safetensors.index.json"]
+    stale += ["adapter_config.json", "adapter_model.safetensors", "vocab.json", "additional_chat_templates/[a].jinja"]
+    hub.commit("me/moe", dict.fromkeys(kept + stale, b"earlier"))
+    main(["push", str(folder), "me/moe"])
+    assert [name for name, content in hub.files("me/moe").items() if content == b"earlier"] == kept
+
+
+@pytest.mark.parametrize("error", [ConnectionError, TimeoutError, RuntimeError])
+def test_a_failure_of_xet_is_explained(hub, folder, monkeypatch, error):
+    def fail(*args, **kwargs):
+        raise error("Network error: request failed")
+
+    monkeypatch.setattr("huggingface_hub.HfApi.upload_folder", fail)
+    with pytest.raises(SystemExit, match="connection to the Hub failed.*request failed.*Push again"):
+        main(["push", str(folder), "me/moe"])
+
+
+def test_the_snippet_chats_if_the_tokenizer_can(hub, folder):
+    main(["push", str(folder), "me/moe"])
+    ran = run_snippet(card_of(hub))
+    assert ran["tokenizer"].decode(ran["inputs"]["input_ids"][0]) == "user: Tell me a story.\nassistant: "
+    (folder / "chat_template.jinja").unlink()
+    main(["push", str(folder), "me/moe"])
+    assert "messages" not in run_snippet(card_of(hub))
+
+
 def test_a_new_tokenizer_replaces_all_of_the_old_one(hub, model, folder):
     main(["push", str(folder), "me/moe"])
     model.push_to_hub("me/moe")
@@ -221,6 +251,7 @@ def test_a_sharded_model_is_pushed_whole_by_one_rank(tmp_path):
 def test_a_branch_or_a_pull_request_leaves_main_alone(hub, folder):
     main(["push", str(folder), "me/moe", "--revision", "trial"])
     main(["push", str(folder), "me/moe", "--create_pr"])
+    main(["push", str(folder), "me/moe", "--create_pr", "--revision", "trial"])
     assert not hub.files("me/moe")
     assert "model.safetensors" in hub.files("me/moe", "trial").keys() & hub.files("me/moe", "refs/pr/1").keys()
 

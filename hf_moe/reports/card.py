@@ -43,6 +43,7 @@ class Card:
     settings: Mapping[str, object] = field(default_factory=dict)
     stock_class: str | None = None  # Set for an export.
     has_tokenizer: bool = True
+    chats: bool = False  # The tokenizer has a chat template.
     tags: Sequence[str] = ()
     base_model: str | None = None
     license: Mapping[str, str] = field(default_factory=dict)  # The base model's `license*` metadata.
@@ -57,7 +58,7 @@ class Card:
 def render_card(card: Card) -> dict[str, bytes]:
     """The card and its plot, by file name."""
     environment = Environment(undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    environment.filters["short"] = short_count
+    environment.filters |= {"short": short_count, "code": _code, "plain": _plain}
     title = f"{(card.base_model or 'A model').split('/')[-1]} with {card.sizes.num_experts} experts"
     text = environment.from_string(resource("model_cards/template.md").read_text(encoding="utf-8")).render(
         card=card,
@@ -92,6 +93,18 @@ def renamed(text: str, name: str) -> str:
     return _seal(re.sub(r"(?m)^name = .*$", lambda _: _name_line(name), sealed["text"]), sealed["weights"])
 
 
+def _code(text: object) -> str:
+    """`text` as a span of code, which nothing in it can end."""
+    line = " ".join(str(text).split())
+    fence = "`" * (1 + max(map(len, re.findall("`+", line)), default=0))
+    return f"{fence} {line} {fence}" if "`" in line else f"`{line}`"
+
+
+def _plain(text: str) -> str:
+    """`text` on one line, with nothing in it that Markdown would act on."""
+    return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", " ".join(text.split()))
+
+
 def _name_line(name: str) -> str:
     return f"name = {json.dumps(name, ensure_ascii=False)}"
 
@@ -119,9 +132,8 @@ def _results(card: Card) -> Iterator[tuple[str, int, float]]:
 def _metadata(card: Card, title: str) -> ModelCardData:
     results = None
     if card.dataset and (losses := curve(card.history, "eval_loss")) and math.isfinite(loss := losses[max(losses)]):
-        results = [
-            EvalResult(card.task, card.dataset, card.dataset, "loss", round(loss, 4), metric_name="Held-out loss")
-        ]
+        dataset = " ".join(card.dataset.split())
+        results = [EvalResult(card.task, dataset, dataset, "loss", round(loss, 4), metric_name="Held-out loss")]
     return ModelCardData(
         library_name="transformers",
         pipeline_tag=card.task,

@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch.distributed as dist
@@ -13,6 +14,8 @@ from huggingface_hub import ModelCard
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import httpx, validate_repo_id
 from transformers import PreTrainedModel
+from transformers.models.auto.tokenization_auto import get_tokenizer_config
+from transformers.utils import has_file
 
 from hf_moe.config import MoEConfig
 from hf_moe.folders import TOKENIZER_FILES, WEIGHT_FILES, files_matching
@@ -47,6 +50,7 @@ def describe(model: PreTrainedModel, folder: Path, dataset: str | None = None, t
     """The facts of `model`, saved in `folder`. Its results are what `LoadBalancingCallback` has left on it."""
     base = getattr(model.config, "base_model_name_or_path", None) or None
     load, load_source = _load(model)
+    has_tokenizer = any(files_matching(folder, TOKENIZER_FILES))
     defaults = MoEConfig().to_dict() | {"num_experts": model.moe_config.num_experts, "top_k": model.moe_config.top_k}
     return Card(
         name=folder.name if folder.is_absolute() else folder.as_posix(),
@@ -54,7 +58,8 @@ def describe(model: PreTrainedModel, folder: Path, dataset: str | None = None, t
         sizes=sizes_of(model),
         task=_task(model),
         settings={name: value for name, value in model.moe_config.to_dict().items() if value != defaults[name]},
-        has_tokenizer=any(files_matching(folder, TOKENIZER_FILES)),
+        has_tokenizer=has_tokenizer,
+        chats=_chats(folder) or (not has_tokenizer and is_hub_id(base) and _chats(base)),
         tags=list(dict.fromkeys([*(model.model_tags or ()), *tags])),
         base_model=base if is_hub_id(base) else None,
         license=_license(base) if base else {},
@@ -74,6 +79,14 @@ def digest_of_weights(folder: Path) -> str:
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()[:12]
+
+
+def _chats(name: Any) -> bool:
+    """Whether the tokenizer in a folder or on the Hub has a chat template."""
+    try:
+        return has_file(name, "chat_template.jinja") or bool(get_tokenizer_config(name).get("chat_template"))
+    except (OSError, ValueError, httpx.HTTPError):
+        return False  # plain text suits every model
 
 
 def _task(model: PreTrainedModel) -> str:

@@ -1,8 +1,11 @@
+import html
 import math
+import re
 
 import numpy as np
 import pytest
 from huggingface_hub import ModelCard
+from markdown_it import MarkdownIt
 
 from hf_moe.reports.card import Card, described_weights, renamed, render_card
 from hf_moe.reports.figures import Sizes
@@ -37,6 +40,18 @@ def test_awkward_facts_leave_the_metadata_valid():
     card = ModelCard(text_of(dataset=name, history=[{"step": 1, "eval_loss": 900.0}], note="one\n---\ntwo"))
     assert card.data.eval_results[0].dataset_name == name
     assert ModelCard(text_of(dataset=name, history=[{"step": 1, "eval_loss": math.nan}])).data.eval_results is None
+
+
+@pytest.mark.parametrize("name", ["a` [b](c) `.txt", "a\n\n# b\n---\n<img src=c>", "`` | *a* ![b](c) \\"])
+def test_names_stay_text(name):
+    def structure(name):
+        history = [{"step": 1, "eval_loss": 2.0, f"eval_{name}_loss": 2.0, f"eval_{name}_runtime": 1.0}]
+        card = ModelCard(text_of(dataset=name, history=history, license={"license": "other", "license_name": name}))
+        page = MarkdownIt().enable("table").render(card.text)
+        assert html.unescape(page).count(" ".join(name.split())) == 4
+        return re.findall(r"<\w+", page)
+
+    assert structure(name) == structure("plays")
 
 
 def test_only_an_unedited_card_counts_as_ours():
