@@ -49,6 +49,18 @@ template <class T> inline float2 unpack(u32 word) {
   else return {widen(T{static_cast<unsigned short>(word)}), widen(T{static_cast<unsigned short>(word >> 16)})};
 }
 
+// Byte i of the result is the one of (low, high) that nibble i of `selector` names, or its sign if the nibble's top
+// bit is set.
+inline u32 permute(u32 low, u32 high, u32 selector) {
+  u32 word;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(word) : "r"(low), "r"(high), "r"(selector));
+  return word;
+}
+
+inline u32 choose_bits(u32 mask, u32 if_set, u32 if_clear) { return (if_set & mask) | (if_clear & ~mask); }
+
+inline void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 // N neighbouring numbers as they lie in memory. N is 8, at an address aligned to 16 bytes, or 1.
 template <class T, int N> struct alignas(N == 1 ? sizeof(T) : 16) Vector {
   static_assert(N == 1 || N == 8);
@@ -152,25 +164,31 @@ struct Span {
     const int begin = min(max(offsets[expert], 0), rows);
     return {begin, min(max(offsets[expert + 1], begin), rows)};
   }
+
+  // One of `count` near equal pieces, cut at multiples of `step`.
+  Span split(int index, int count, int step) const {
+    const int size = ceil_div(end - begin, count * step) * step;
+    return {min(begin + index * size, end), min(begin + (index + 1) * size, end)};
+  }
 };
 
 // From Hopper on, a kernel is launched while the one before it still runs (programmatic dependent launch). It may
-// touch global memory only after await_previous_kernel(), which leaves no launch gap between the two.
-inline void await_previous_kernel() {
+// touch global memory only after await_previous_grid(), which leaves no launch gap between the two.
+inline void await_previous_grid() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-inline void admit_next_kernel() {
+inline void launch_dependent_grid() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 
-inline void take_turn() {
-  await_previous_kernel();
-  admit_next_kernel();
+inline void grid_dependency_sync() {
+  await_previous_grid();
+  launch_dependent_grid();
 }
 
 // d += a b on the tensor cores of any GPU from Ampere on: a is 16 x 16, b is 16 x 8.

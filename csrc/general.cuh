@@ -71,7 +71,7 @@ template <class T> struct GeneralLinear : General<T> {
   using General<T>::TILE;
 
   static void run(const Params& p) {
-    take_turn();
+    grid_dependency_sync();
     const int across = ceil_div(p.n, TILE), slot = blockIdx.x / across, column = blockIdx.x % across * TILE;
     const auto first_slot = [&](int e) { return Span::of(p.offsets, e, p.rows).begin / TILE + e; };
     const i64 expert = last_at_most(slot, p.experts, first_slot);
@@ -96,7 +96,7 @@ template <class T, class Out> struct GeneralWeightGradient : General<T> {
   using General<T>::TILE;
 
   static void run(const Params& p) {
-    take_turn();
+    grid_dependency_sync();
     const int across = ceil_div(p.n, TILE), down = ceil_div(p.m, TILE);
     const int column = blockIdx.x % across * TILE, row = blockIdx.x / across % down * TILE;
     const i64 expert = blockIdx.x / across / down;

@@ -18,7 +18,7 @@ template <class In, class Weight> struct Logits {
   static constexpr int THREADS = 128, BLOCKS_PER_SM = 8;
 
   static void run(const Params& p) {
-    take_turn();
+    grid_dependency_sync();
     const int logit = blockIdx.x * (THREADS / 32) + threadIdx.x / 32;
     const int token = logit / p.experts, expert = logit % p.experts;
     if (token >= p.tokens) return;
@@ -65,7 +65,7 @@ struct TopK {
     float *const counts = by_warp + warp * width, *const probabilities = counts + p.experts;
     for (int i = lane; i < width; i += 32) counts[i] = 0.f;
     __syncwarp();
-    take_turn();
+    grid_dependency_sync();
 
     float z = 0.f, entropy = 0.f, tokens = 0.f;
     for (i64 t = blockIdx.x * warps + warp; t < p.tokens; t += gridDim.x * warps) {
@@ -125,7 +125,7 @@ struct TopKGradient {
   static constexpr int THREADS = 256, BLOCKS_PER_SM = 4;
 
   static void run(const Params& p) {
-    take_turn();
+    grid_dependency_sync();
     const i64 t = blockIdx.x * i64(THREADS / 32) + threadIdx.x / 32;
     if (t >= p.tokens) return;
     const int lane = lane_id(), choices = p.d_weights ? p.top_k : 0;

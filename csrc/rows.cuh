@@ -14,7 +14,7 @@ template <class T, class Out, int N> struct Scatter {
   static constexpr int THREADS = 256, BLOCKS_PER_SM = 8;
 
   static void run(const Params& p) {
-    take_turn();
+    grid_dependency_sync();
     const i64 first = (blockIdx.x * i64(THREADS) + threadIdx.x) * N, token = first / p.width;
     if (token >= p.tokens) return;
     const int* const rows = p.rows + token * p.top_k;
@@ -40,7 +40,7 @@ template <class T, class Out, int N> struct Gather {
   static constexpr int THREADS = 256, BLOCKS_PER_SM = 6, IN_FLIGHT = 4;
 
   static void run(const Params& p) {
-    take_turn();
+    grid_dependency_sync();
     const i64 first = (blockIdx.x * i64(THREADS) + threadIdx.x) * N, token = first / p.width;
     if (token >= p.tokens) return;
     const T* const column = p.y + (first - token * p.width);
@@ -64,7 +64,7 @@ template <class T, class Out, int N> struct Gather {
   }
 };
 
-// out[e] = the sum of the `splits` results (E, splits, size) of a weight gradient that was cut into runs of rows.
+// out[e] = the sum of the `splits` results (E, splits, size) of a gradient whose rows were split.
 template <class Out> struct SumSplits {
   struct Params {
     const float* results;
@@ -74,7 +74,7 @@ template <class Out> struct SumSplits {
   static constexpr int THREADS = 256, BLOCKS_PER_SM = 4;
 
   static void run(const Params& p) {
-    take_turn();
+    grid_dependency_sync();
     const int first = (blockIdx.x * THREADS + threadIdx.x) * 8, expert = first / p.size;
     if (expert >= p.experts) return;
     Floats<8> sum{};
@@ -84,66 +84,97 @@ template <class Out> struct SumSplits {
   }
 };
 
-// A bias's gradient: out[e] = the sum over expert e's rows r of y[r], or, if ROUTED, of the token y[tokens[r]] times
-// weights[order[r]]. One block to an expert and ACROSS * N columns.
+// out[r] = weights[r] * y[r].
+template <class T> struct ScaleRows {
+  struct Params {
+    const T* y;
+    const float* weights;
+    T* out;
+    int rows, width;
+  };
+  static constexpr int THREADS = 256, BLOCKS_PER_SM = 8;
+
+  static void run(const Params& p) {
+    grid_dependency_sync();
+    const i64 first = (blockIdx.x * i64(THREADS) + threadIdx.x) * 8, row = first / p.width;
+    if (row >= p.rows) return;
+    Floats<8> scaled{};
+    scaled.add(Floats<8>::load(p.y + first), p.weights[row]);
+    scaled.store(p.out + first);
+  }
+};
+
+// A bias's gradient: out[e, split] = the sum of y[r] over that split of expert e's rows r, or, if ROUTED, of
+// weights[r] * y[tokens[r]]. One block to a split and ACROSS * N columns.
 template <class T, class Out, int N, bool ROUTED> struct SumRows {
   struct Params {
     const T* y;
-    const int *offsets, *order, *tokens;
+    const int *offsets, *busiest, *tokens;  // busiest may be null
     const float* weights;
     Out* out;
-    int rows, width;
+    int rows, width, splits;
   };
-  static constexpr int THREADS = 512, BLOCKS_PER_SM = sizeof(T) == 2 ? 3 : 2, ACROSS = 8, DOWN = THREADS / ACROSS;
+  static constexpr int THREADS = 256, BLOCKS_PER_SM = sizeof(T) == 2 ? 4 : 3, ACROSS = 16, DOWN = THREADS / ACROSS;
+  static constexpr int IN_FLIGHT = 4;
 
   static void run(const Params& p) {
     __shared__ Floats<N> partial[DOWN][ACROSS];
-    take_turn();
-    const int strips = ceil_div(p.width, ACROSS * N), expert = blockIdx.x / strips;
+    grid_dependency_sync();
+    const int strips = ceil_div(p.width, ACROSS * N), split = blockIdx.x / strips % p.splits;
+    const int rank = blockIdx.x / strips / p.splits, expert = p.busiest ? p.busiest[rank] : rank;
     const int across = threadIdx.x % ACROSS, down = threadIdx.x / ACROSS;
     const int column = (blockIdx.x % strips * ACROSS + across) * N;
-    const Span span = Span::of(p.offsets, expert, p.rows);
+    const Span span = Span::of(p.offsets, expert, p.rows).split(split, p.splits, DOWN * IN_FLIGHT);
     Floats<N> sum{};
-    if (column < p.width) {
-#pragma unroll 4
-      for (int r = span.begin + down; r < span.end; r += DOWN)
-        sum.add(Floats<N>::load(p.y + i64(ROUTED ? p.tokens[r] : r) * p.width + column),
-                ROUTED ? p.weights[p.order[r]] : 1.f);
+    for (int first = span.begin + down; first < span.end && column < p.width; first += DOWN * IN_FLIGHT) {
+      Vector<T, N> value[IN_FLIGHT];
+      float weight[IN_FLIGHT];
+#pragma unroll
+      for (int i = 0; i < IN_FLIGHT; ++i) {
+        const int r = min(first + i * DOWN, span.end - 1);
+        value[i] = Vector<T, N>::load(p.y + i64(ROUTED ? p.tokens[r] : r) * p.width + column);
+        weight[i] = ROUTED ? p.weights[r] : 1.f;
+      }
+#pragma unroll
+      for (int i = 0; i < IN_FLIGHT; ++i)
+        if (first + i * DOWN < span.end) sum.add(value[i], weight[i]);
     }
     for (int half = DOWN / 2; half; half /= 2) {
       if (down >= half && down < 2 * half) partial[down][across] = sum;
       __syncthreads();
       if (down < half) sum.add(partial[down + half][across], 1.f);
     }
-    if (down == 0 && column < p.width) sum.store(p.out + i64(expert) * p.width + column);
+    if (down == 0 && column < p.width) sum.store(p.out + (i64(expert) * p.splits + split) * p.width + column);
   }
 };
 
 // The routing weights' gradient, <dy, the expert's output>. The backward GEMM left the share of each of its `parts`
-// column tiles in dots (parts, R); this adds them up, with <dy, the output bias>. LANES threads to a row.
-template <class T, class Bias> struct RoutingGradient {
+// column tiles in dots (R, parts); this adds them up, with <dy, the output bias>. LANES threads to an assignment, in
+// token order, so that a token's dy comes from memory once.
+template <class T, class Bias, int LANES> struct RoutingGradient {
   struct Params {
     const float* dots;
-    const int *offsets, *order, *tokens;
+    const int *offsets, *rows;
     const T* dy;
-    const Bias* bias;  // bias (E, width), or null
+    const Bias* bias;  // (E, width), or null
     float* out;
-    int rows, parts, experts, width;
+    int size, top_k, parts, experts, width;
   };
-  static constexpr int THREADS = 256, BLOCKS_PER_SM = 4, LANES = 8;
+  static constexpr int THREADS = 256, BLOCKS_PER_SM = 4;
 
   static void run(const Params& p) {
-    take_turn();
-    const int row = blockIdx.x * (THREADS / LANES) + threadIdx.x / LANES, lane = threadIdx.x % LANES;
+    grid_dependency_sync();
+    const int assignment = blockIdx.x * (THREADS / LANES) + threadIdx.x / LANES, lane = threadIdx.x % LANES;
+    const int row = assignment < p.size ? p.rows[assignment] : -1;
     float sum = 0.f;
-    if (row < p.offsets[p.experts]) {
-      for (int part = lane; part < p.parts; part += LANES) sum += p.dots[i64(part) * p.rows + row];
+    if (row >= 0) {
+      for (int part = lane; part < p.parts; part += LANES) sum += p.dots[i64(row) * p.parts + part];
       if (p.bias) {
-        const i64 expert = last_at_most(row, p.experts, [&](int e) { return p.offsets[e]; }), token = p.tokens[row];
-        sum += partial_dot<LANES>(p.dy + token * p.width, p.bias + expert * p.width, p.width);
+        const i64 expert = last_at_most(row, p.experts, [&](int e) { return p.offsets[e]; });
+        sum += partial_dot<LANES>(p.dy + i64(assignment / p.top_k) * p.width, p.bias + expert * p.width, p.width);
       }
     }
     sum = lane_sum<LANES>(sum);
-    if (lane == 0 && row < p.rows) p.out[p.order[row]] = sum;
+    if (lane == 0 && assignment < p.size) p.out[assignment] = sum;
   }
 };

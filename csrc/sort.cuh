@@ -10,6 +10,7 @@
 template <class Index> struct Assignments {
   struct Params {
     const Index* index;
+    const float* weights; // Sort: (T, k), or null
     int* histograms;      // (blocks, E + 1), or null
     void* out;            // Sort: the plan. Drop: (T, k) like index
     const i64* capacity;  // Drop: on the device, or null for fixed_capacity
@@ -43,7 +44,7 @@ template <class Index> struct Assignments {
     int* const mine = by_warp + warp * buckets;
     for (int i = threadIdx.x; i < (2 + warps) * buckets; i += blockDim.x) totals[i] = 0;
     __syncthreads();
-    take_turn();
+    grid_dependency_sync();
 
     const int start = blockIdx.x * p.span, run = p.span / warps;
     const int first = start + warp * run, end = min(first + run, size);
@@ -93,7 +94,7 @@ template <class Index> struct Count : Assignments<Index> {
     int* const counts = reinterpret_cast<int*>(dynamic_shared);
     for (int b = threadIdx.x; b < buckets; b += blockDim.x) counts[b] = 0;
     __syncthreads();
-    take_turn();
+    grid_dependency_sync();
     Base::count(p, counts, start + threadIdx.x, min(start + p.span, p.tokens * p.top_k), blockDim.x);
     __syncthreads();
     for (int b = threadIdx.x; b < buckets; b += blockDim.x) p.histograms[blockIdx.x * buckets + b] = counts[b];
@@ -101,6 +102,7 @@ template <class Index> struct Count : Assignments<Index> {
 };
 
 // Writes the plan: order (R), rows (R), tokens (R), offsets (E + 1) and the experts from busiest to idlest (E).
+// Given the routing weights, it puts each row's in the place of `order`.
 template <class Index> struct Sort : Assignments<Index> {
   using Base = Assignments<Index>;
 
@@ -132,7 +134,7 @@ template <class Index> struct Sort : Assignments<Index> {
     };
     Base::rank(p, accumulate, [&](int assignment, int bucket, int rank) {
       const int row = starts[bucket] + rank;
-      order[row] = assignment;
+      order[row] = p.weights ? __float_as_int(p.weights[assignment]) : assignment;
       tokens[row] = assignment / p.top_k;
       rows[assignment] = bucket < p.experts ? row : -1;
     });

@@ -5,6 +5,7 @@ Importing this package registers its models with Transformers' Auto classes. The
 
 from hf_moe import functional
 from hf_moe.config import MoEConfig
+from hf_moe.experts import stock  # noqa: F401 (registers experts_implementation="hf_moe")
 from hf_moe.kernels import set_kernel_cache, use_kernels
 from hf_moe.layers import (
     Experts,
@@ -23,7 +24,6 @@ from hf_moe.layers import (
     TopKRouter,
     moe_losses,
 )
-from hf_moe.models import stock  # noqa: F401 (registers experts_implementation="hf_moe")
 from hf_moe.parallel import Schedule
 from hf_moe.sharding import shard_experts
 from hf_moe.surgery.convert import convert_to_moe

@@ -5,9 +5,10 @@
 // zero and is not written. That one rule covers ragged experts, empty experts and widths that no tile divides.
 // Widths are multiples of 8 and addresses of 16, since memory moves 16 bytes at a time.
 #pragma once
-#include "common.cuh"
+#include "packing.cuh"
 
 constexpr int BOX = 64, BOX_BYTES = BOX * BOX * 2, ROW_BYTES = BOX * 2;
+constexpr int SLICE = 16, SLICES = BOX / SLICE;  // one instruction of the tensor cores sums 16 terms
 
 struct Box { int row, row_end, column; };
 
@@ -23,14 +24,18 @@ struct alignas(64) Matrix {
 
 // One struct serves all the GEMMs; operations.cuh says what each makes of it.
 struct GemmParams {
-  Matrix a, b, out[3];
-  const int *offsets, *busiest, *order, *tokens;  // the plan
+  Matrix a, b;
+  Matrix lora_a, lora_b;  // (R, rank) and (E * rank, n), whose product joins the sum
+  Matrix out[3];
+  PackedMatrix packed;                    // in place of b
+  const int *offsets, *busiest, *tokens;  // the plan
+  const float* weights;                   // each row's routing weight
   const void* bias;
-  const float* weights;
   uint4* saved;
   float* dots;
   int experts, rows, n;
-  int splits;       // weight gradients: into how many runs an expert's rows are cut, each with a result of its own
+  int stacked;      // 1, or 0 if all the experts share one b
+  int splits;       // weight gradients: into how many parts an expert's rows are cut, each with a result of its own
   int independent;  // touches nothing that the kernel just before it writes, so need not wait for it
 };
 
@@ -40,12 +45,24 @@ inline u32 swizzled(int row, int chunk) { return row * ROW_BYTES + (chunk ^ (row
 
 inline u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
+// Starts a copy of 16 bytes, or of zeros unless they are `wanted`.
+inline void cp_async(u32 to, const void* from, bool wanted) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(wanted ? 16 : 0)
+               : "memory");
+}
+
+inline void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING> inline void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
 // One thread's share of a box that 128 threads copy with cp.async: one chunk in each of four rows. Unlike TMA it can
 // gather, taking row r from row tokens[r] of the matrix.
 struct BoxCopy {
   int source[4];  // -1 past the end
 
-  void find_rows(Box box, const int* tokens) {
+  BoxCopy() = default;
+  BoxCopy(Box box, const int* tokens = nullptr) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int row = box.row + threadIdx.x % 128 / 8 + 16 * i;
@@ -58,17 +75,16 @@ struct BoxCopy {
     to += swizzled(threadIdx.x % 128 / 8, chunk);
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to + 16 * i * ROW_BYTES),
-                   "l"(from.at<short>(source[i], column)), "r"(source[i] >= 0 && column < from.width ? 16 : 0)
-                   : "memory");
+      cp_async(to + 16 * i * ROW_BYTES, from.at<short>(source[i], column), source[i] >= 0 && column < from.width);
   }
 };
 
 // Both wgmma and mma.sync leave a box of results spread over four warps, as 16 pairs of neighbouring columns to a
-// thread. Pair i lies at (pair_row(i), pair_column(i)); its sums are 2i and 2i + 1.
+// thread. Pair i lies at (pair_row(i), pair_column(i)). It is floats 2i and 2i + 1 of an accumulator, and once rounded,
+// word i of a fragment.
 constexpr int PAIRS = 16;
 inline int pair_row(int i) { return threadIdx.x % 128 / 32 * 16 + lane_id() / 4 + i % 2 * 8; }
 inline int pair_column(int i) { return i / 2 * 8 + lane_id() % 4 * 2; }
 
-using Sums = float[2 * PAIRS];
-using Packed = u32[PAIRS];
+using Accumulator = float[2 * PAIRS];
+using Fragment = u32[PAIRS];

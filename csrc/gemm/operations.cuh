@@ -1,8 +1,8 @@
 // The GEMMs of a layer, apart from the hardware that runs them (sm90.cuh, sm80.cuh).
 //
-// An operation says which boxes make up each step of a tile, and what becomes of the sums. A tile is two boxes of A
-// by PIECES boxes of B. An object is made before the sums are taken, so its constructor can start slow loads; finish()
-// then gets SLABS x PIECES boxes of sums and a `sink` that writes boxes to global memory.
+// An operation says which boxes make up each step of a tile, and has its epilogue. An object is made before the main
+// loop, so its constructor can start slow loads. epilogue() then gets the accumulators, and a `store` that writes one
+// fragment to each of out[0] .. out[OUTPUTS - 1].
 //
 //   forward    h = x W_up^T + b, a = activation(h)                    Up
 //              y = a W_down^T + b                                     Linear
@@ -10,242 +10,224 @@
 //              dx = dh W_up                                           Linear
 //              dW_up = dh^T x, dW_down = dy^T (s * a)                 WeightGradient
 //
-// s is a row's routing weight.
+// s is a row's routing weight. LoRA lengthens a sum by its rank: x (W + B A)^T = [x, x A^T] [W, B]^T. The narrow
+// x A^T is a Linear of its own, and the factors' gradients are WeightGradients.
 #pragma once
 #include "activations.cuh"
+#include "gemm/fragments.cuh"
 #include "gemm/schedule.cuh"
 
-// A warpgroup holds both of a tile's boxes of A, or one if two warpgroups share the tile. If GATHERS, A is in token
-// order, and its rows are gathered as they are loaded.
-template <int SLABS_, int PIECES_, bool GATHERS_> struct Tiling {
-  static constexpr int SLABS = SLABS_, PIECES = PIECES_, OUTPUTS = 1;
-  static constexpr bool GATHERS = GATHERS_;
+// A tile is two boxes of A by N_BOXES of B. A warpgroup holds M_BOXES of the two. If GATHERS, A is in token order, and
+// its rows are gathered as they are loaded. B is decoded from Packing, and LoRA adds LORA_SLICES to the sum.
+template <int M_BOXES_, int N_BOXES_, bool GATHERS_, class Packing_, int LORA_SLICES_> struct Mainloop {
+  static constexpr int M_BOXES = M_BOXES_, N_BOXES = N_BOXES_, OUTPUTS = 1;
+  static constexpr int LORA_SLICES = LORA_SLICES_, LORA_STEPS = (LORA_SLICES + SLICES - 1) / SLICES;
+  static constexpr bool GATHERS = GATHERS_, PACKED = !SAME<Packing_, Unpacked>;
+  using Packing = Packing_;
+
+  static Box output_box(Box box, int) { return box; }
 };
 
-// A is routed rows (R, k), and B the expert's weight: (n, k), or (k, n) if TRANSPOSED. With PARTS = 2 it is (2n, k),
-// and boxes of gate and of value alternate, so that each thread gets matching sums of both.
-template <class T, class Shape, bool TRANSPOSED, int PARTS = 1> struct RowProduct : Shape {
+// A is routed rows (R, k), and B the expert's weight: (width, k), or (k, width) if TRANSPOSED. The width is n times the
+// PARTS of the activation that follows. Each two boxes of a gated one hold the gates and the ups of the same 64 outputs.
+template <class T, class Loop, bool TRANSPOSED, class Activation = NoActivation> struct RowProduct : Loop {
   using Number = T;
   static constexpr bool A_TRANSPOSED = false, B_TRANSPOSED = TRANSPOSED;
-  using Schedule = RowSchedule<Shape::PIECES / PARTS * BOX>;
-  static_assert(Shape::PIECES % PARTS == 0);
+  static constexpr int PARTS = Activation::PARTS, COLUMNS = Loop::N_BOXES / PARTS * BOX;
+  template <int WIDTH> using Schedule = RowSchedule<WIDTH>;
+  static_assert(Loop::N_BOXES % PARTS == 0);
 
-  static Box a_box(const GemmParams&, const Tile& tile, int step, int slab) {
-    return {tile.m + slab * BOX, tile.m_end, step * BOX};
+  // Where in the width box j of a tile starts.
+  static int first_column(const GemmParams& p, const Tile& tile, int j) {
+    return Activation::INTERLEAVED ? 2 * tile.n + j * BOX : j % PARTS * p.n + tile.n + j / PARTS * BOX;
   }
 
-  static Box b_box(const GemmParams& p, const Tile& tile, int step, int piece) {
-    const int height = TRANSPOSED ? p.a.width : p.n, top = (tile.expert * PARTS + piece % PARTS) * height;
-    const int n = tile.n + piece / PARTS * BOX, k = step * BOX;
+  static Box a_box(const GemmParams&, const Tile& tile, int step, int i) {
+    return {tile.m + i * BOX, tile.m_end, step * BOX};
+  }
+
+  static Box b_box(const GemmParams& p, const Tile& tile, int step, int j) {
+    const int height = TRANSPOSED ? p.a.width : PARTS * p.n, top = tile.expert * p.stacked * height;
+    const int n = first_column(p, tile, j), k = step * BOX;
     return {top + (TRANSPOSED ? k : n), top + height, TRANSPOSED ? n : k};
   }
 
-  static Box out_box(const Tile& tile, int slab, int box) {
-    return {tile.m + slab * BOX, tile.m_end, tile.n + box * BOX};
+  static Box lora_box(const GemmParams& p, const Tile& tile, int step, int j) {
+    const int rank = p.lora_a.width, top = tile.expert * rank;
+    return {top + step * BOX, top + rank, first_column(p, tile, j)};
   }
+
+  static Box out_box(const Tile& tile, int i, int j) { return {tile.m + i * BOX, tile.m_end, tile.n + j * BOX}; }
 };
 
 // A tile's bias, held as one pair of columns to a lane and a box, and passed round when it is needed.
-template <class T, int PIECES, int PARTS, bool PRESENT> struct Bias {
-  u32 words[PIECES];
+template <class Product, bool PRESENT> struct Bias {
+  u32 words[Product::N_BOXES];
 
   Bias(const GemmParams& p, const Tile& tile) {
 #pragma unroll
-    for (int piece = 0; piece < (PRESENT ? PIECES : 0); ++piece) {
-      const int column = tile.n + piece / PARTS * BOX + 2 * lane_id();
-      const i64 at = i64(tile.expert * PARTS + piece % PARTS) * p.n + column;
-      words[piece] = column < p.n ? static_cast<const u32*>(p.bias)[at / 2] : 0;
+    for (int j = 0; j < (PRESENT ? Product::N_BOXES : 0); ++j) {
+      const int width = Product::PARTS * p.n, column = Product::first_column(p, tile, j) + 2 * lane_id();
+      words[j] = column < width ? static_cast<const u32*>(p.bias)[(i64(tile.expert) * width + column) / 2] : 0;
     }
   }
 
-  void add_to(Sums& sums, int piece) const {
+  void add_to(Accumulator& sums, int j) const {
 #pragma unroll
     for (int i = 0; i < (PRESENT ? PAIRS : 0); i += 2) {
-      const float2 bias = unpack<T>(__shfl_sync(WHOLE_WARP, words[piece], pair_column(i) / 2));
+      const float2 bias = unpack<typename Product::Number>(__shfl_sync(WHOLE_WARP, words[j], pair_column(i) / 2));
       sums[2 * i] += bias.x, sums[2 * i + 1] += bias.y, sums[2 * i + 2] += bias.x, sums[2 * i + 3] += bias.y;
     }
   }
 };
 
-template <class T> inline void pack_box(const Sums& sums, Packed& packed) {
-#pragma unroll
-  for (int i = 0; i < PAIRS; ++i) packed[i] = pack<T>(sums[2 * i], sums[2 * i + 1]);
+// On Hopper a store waits for all that the thread has asked of global memory, so such traffic is kept away from it.
+template <class T, bool FLIPPED = false, class Store> inline void store_box(Store& store, Box box, const Accumulator& sums) {
+  Fragment rounded[1];
+  round_to<T>(rounded[0], sums);
+  store.template write<FLIPPED>(box, rounded);
 }
-
-// A sink writes one box to each of out[0] .. out[OUTPUTS - 1] at a time: open(), put() four pairs at a time, close().
-// On Hopper close() waits for all that the thread has asked of global memory, so such traffic is kept away from it.
-template <class T, bool FLIPPED = false, class Sink> inline void store_box(Sink& sink, Box box, const Sums& sums) {
-  Packed packed;
-  pack_box<T>(sums, packed);
-  sink.open(box);
-#pragma unroll
-  for (int i = 0; i < PAIRS; i += 4) sink.template put<FLIPPED>(0, i, packed + i);
-  sink.close();
-}
-
-// The pre-activation h, kept for backward. Only Up and DownGradient see it, and they spread a box over their threads
-// alike, so each thread keeps its own four pairs out of every 32 columns side by side. They then move 16 bytes at a
-// time with no trip through shared memory. A row holds n rounded up to 32, times PARTS.
-template <int PARTS> struct Saved {
-  // Where a thread's quarter q of a box lies (row q % 2, columns from 32 * (q / 2)), or null outside the matrix.
-  static uint4* at(const GemmParams& p, Box box, int part, int q) {
-    const int row = box.row + pair_row(q), group = box.column / 32 + q / 2, groups = ceil_div(p.n, 32);
-    if (!p.saved || row >= box.row_end || group >= groups) return nullptr;
-    return p.saved + ((i64(row) * groups + group) * PARTS + part) * 4 + lane_id() % 4;
-  }
-
-  static void store(const GemmParams& p, Box box, int part, const Packed& h) {
-#pragma unroll
-    for (int q = 0; q < 4; ++q) {
-      const u32* const own = h + q / 2 * 8 + q % 2;
-      if (uint4* const to = at(p, box, part, q)) __stcs(to, uint4{own[0], own[2], own[4], own[6]});
-    }
-  }
-
-  static void load(const GemmParams& p, Box box, Packed (&h)[PARTS]) {
-#pragma unroll
-    for (int part = 0; part < PARTS; ++part)
-#pragma unroll
-      for (int q = 0; q < 4; ++q) {
-        const uint4* const from = at(p, box, part, q);
-        const uint4 words = from ? __ldcs(from) : uint4{};
-        u32* const own = h[part] + q / 2 * 8 + q % 2;
-        own[0] = words.x, own[2] = words.y, own[4] = words.z, own[6] = words.w;
-      }
-  }
-};
 
 // out[0] = a b^T + bias.
-template <class T, class Shape, bool TRANSPOSED, bool BIASED> struct Linear : RowProduct<T, Shape, TRANSPOSED> {
-  Bias<T, Shape::PIECES, 1, BIASED> bias;
+template <class T, class Loop, bool TRANSPOSED, bool BIASED> struct Linear : RowProduct<T, Loop, TRANSPOSED> {
+  Bias<RowProduct<T, Loop, TRANSPOSED>, BIASED> bias;
 
   Linear(const GemmParams& p, const Tile& tile) : bias(p, tile) {}
 
-  template <int SLABS, class Sink>
-  void finish(const GemmParams& p, const Tile& tile, Sums (&sums)[SLABS][Shape::PIECES], Sink& sink) {
+  template <int M_BOXES, class Store>
+  void epilogue(const GemmParams& p, const Tile& tile, Accumulator (&sums)[M_BOXES][Loop::N_BOXES], Store& store) {
 #pragma unroll
-    for (int slab = 0; slab < SLABS; ++slab)
+    for (int i = 0; i < M_BOXES; ++i)
 #pragma unroll
-      for (int piece = 0; piece < Shape::PIECES; ++piece) {
-        bias.add_to(sums[slab][piece], piece);
-        store_box<T>(sink, this->out_box(tile, slab, piece), sums[slab][piece]);
+      for (int j = 0; j < Loop::N_BOXES; ++j) {
+        bias.add_to(sums[i][j], j);
+        store_box<T>(store, this->out_box(tile, i, j), sums[i][j]);
       }
   }
 };
 
 // out[0] = activation(a b^T + bias). Keeps the pre-activation in `saved`, unless that is null.
-template <class T, class Shape, class Activation, int PARTS, bool BIASED>
-struct Up : RowProduct<T, Shape, false, PARTS> {
-  Bias<T, Shape::PIECES, PARTS, BIASED> bias;
+template <class T, class Loop, bool TRANSPOSED, bool BIASED, class Activation>
+struct Up : RowProduct<T, Loop, TRANSPOSED, Activation> {
+  static constexpr int PARTS = Activation::PARTS;
+  Bias<RowProduct<T, Loop, TRANSPOSED, Activation>, BIASED> bias;
 
   Up(const GemmParams& p, const Tile& tile) : bias(p, tile) {}
 
-  template <int SLABS, class Sink>
-  void finish(const GemmParams& p, const Tile& tile, Sums (&sums)[SLABS][Shape::PIECES], Sink& sink) {
-    Packed kept[SLABS][Shape::PIECES];
+  template <int M_BOXES, class Store>
+  void epilogue(const GemmParams& p, const Tile& tile, Accumulator (&sums)[M_BOXES][Loop::N_BOXES], Store& store) {
+    Fragment kept[M_BOXES][Loop::N_BOXES];
 #pragma unroll
-    for (int slab = 0; slab < SLABS; ++slab)
+    for (int i = 0; i < M_BOXES; ++i)
 #pragma unroll
-      for (int piece = 0; piece < Shape::PIECES; piece += PARTS) {
-        Sums* const h = sums[slab] + piece;
+      for (int j = 0; j < Loop::N_BOXES; j += PARTS) {
+        Accumulator* const h = sums[i] + j;
 #pragma unroll
         for (int part = 0; part < PARTS; ++part) {
-          bias.add_to(h[part], piece + part);
-          pack_box<T>(h[part], kept[slab][piece + part]);
+          bias.add_to(h[part], j + part);
+          round_to<T>(kept[i][j + part], h[part]);
+        }
+        if constexpr (Activation::INTERLEAVED) {
+          Interleaving().separate(kept[i] + j);
+          widen_to<T>(h[0], kept[i][j]), widen_to<T>(h[1], kept[i][j + 1]);
         }
 #pragma unroll
-        for (int i = 0; i < 2 * PAIRS; ++i)
-          h[0][i] = Activation::template at<T>(h[0][i]).value * (PARTS == 2 ? h[PARTS - 1][i] : 1.f);
-        store_box<T>(sink, this->out_box(tile, slab, piece / PARTS), h[0]);
+        for (int at = 0; at < 2 * PAIRS; ++at) h[0][at] = Activation::template at<T>(h[0][at], h[PARTS - 1][at]).value;
+        store_box<T>(store, this->out_box(tile, i, j / PARTS), h[0]);
       }
 #pragma unroll
-    for (int slab = 0; slab < SLABS; ++slab)
+    for (int i = 0; i < M_BOXES; ++i)
 #pragma unroll
-      for (int piece = 0; piece < Shape::PIECES; ++piece)
-        Saved<PARTS>::store(p, this->out_box(tile, slab, piece / PARTS), piece % PARTS, kept[slab][piece]);
+      for (int j = 0; j < Loop::N_BOXES; ++j)
+        Saved<PARTS>::store(p, this->out_box(tile, i, j / PARTS), j % PARTS, kept[i][j]);
   }
 };
 
-// From g = a b and the saved pre-activation: out[0] = s * activation; out[1], and out[2] if gated, = the
-// pre-activation's gradient; dots[column tile, row] = this tile's share of <g, activation>.
-template <class T, class Shape, class Activation, int PARTS> struct DownGradient : RowProduct<T, Shape, true> {
-  static constexpr int BOXES = Shape::SLABS * Shape::PIECES, OUTPUTS = 1 + PARTS;
-  // As many boxes of h as registers allow are loaded before the products, and two more after each box has left.
-  static constexpr int EARLY = PARTS == 1 ? BOXES : 1;
-  float scale[Shape::SLABS][2];
-  Packed h[BOXES][PARTS];
+// From g = a b^T and the saved pre-activation: its gradient, in out[0] and if gated out[1]; if KEEPS, s * activation in
+// the next; and dots[row, column tile] = this tile's share of <g, activation>.
+template <class T, class Loop, bool TRANSPOSED, class Activation, bool KEEPS>
+struct DownGradient : RowProduct<T, Loop, TRANSPOSED> {
+  static constexpr int PARTS = Activation::PARTS, BOXES = Loop::M_BOXES * Loop::N_BOXES, OUTPUTS = PARTS + KEEPS;
+  // As many boxes of h as registers allow are loaded before the main loop, and two more after each box has left.
+  static constexpr int EARLY = PARTS == 1 && !Loop::PACKED ? BOXES : 1;
+  float scale[Loop::M_BOXES][2];
+  Fragment h[BOXES][PARTS];
 
-  static Box box(const Tile& tile, int i) { return DownGradient::out_box(tile, i / Shape::PIECES, i % Shape::PIECES); }
+  static Box box(const Tile& tile, int turn) {
+    return DownGradient::out_box(tile, turn / Loop::N_BOXES, turn % Loop::N_BOXES);
+  }
+
+  static Box output_box(Box box, int output) {
+    if (Activation::INTERLEAVED && output < PARTS) box.column = 2 * box.column + output * BOX;
+    return box;
+  }
 
   DownGradient(const GemmParams& p, const Tile& tile) {
 #pragma unroll
-    for (int i = 0; i < EARLY; ++i) Saved<PARTS>::load(p, box(tile, i), h[i]);
+    for (int turn = 0; turn < BOXES; ++turn) {
+      if (turn < EARLY) Saved<PARTS>::load(p, box(tile, turn), h[turn]);
+      else Saved<PARTS>::prefetch(p, box(tile, turn));
+    }
 #pragma unroll
-    for (int i = 0; i < 2 * Shape::SLABS; ++i) {
+    for (int i = 0; i < 2 * Loop::M_BOXES; ++i) {
       const int row = tile.m + i / 2 * BOX + pair_row(i);
-      scale[i / 2][i % 2] = row < tile.m_end ? p.weights[p.order[row]] : 0.f;
+      scale[i / 2][i % 2] = row < tile.m_end ? p.weights[row] : 0.f;
     }
   }
 
-  template <int SLABS, class Sink>
-  void finish(const GemmParams& p, const Tile& tile, Sums (&sums)[SLABS][Shape::PIECES], Sink& sink) {
+  template <int M_BOXES, class Store>
+  void epilogue(const GemmParams& p, const Tile& tile, Accumulator (&sums)[M_BOXES][Loop::N_BOXES], Store& store) {
+    float dot[M_BOXES][2] = {};
 #pragma unroll
-    for (int slab = 0; slab < SLABS; ++slab) {
-      float dot[2] = {};
+    for (int turn = 0; turn < M_BOXES * Loop::N_BOXES; ++turn) {
+      const int i = turn / Loop::N_BOXES;
+      const Accumulator& g = sums[i][turn % Loop::N_BOXES];
+      Fragment out[OUTPUTS];
 #pragma unroll
-      for (int piece = 0; piece < Shape::PIECES; ++piece) {
-        const int turn = slab * Shape::PIECES + piece;
-        u32 out[OUTPUTS][4];
-        sink.open(box(tile, turn));
+      for (int pair = 0; pair < PAIRS; ++pair) {
+        const float2 gate = unpack<T>(h[turn][0][pair]), up = unpack<T>(h[turn][PARTS - 1][pair]);
+        const Activated x = Activation::template at<T>(gate.x, up.x), y = Activation::template at<T>(gate.y, up.y);
+        const float s = scale[i][pair % 2], gx = g[2 * pair], gy = g[2 * pair + 1];
+        dot[i][pair % 2] = fmaf(gx, x.value, fmaf(gy, y.value, dot[i][pair % 2]));
 #pragma unroll
-        for (int i = 0; i < PAIRS; ++i) {
-          const float2 gate = unpack<T>(h[turn][0][i]);
-          const float2 value = PARTS == 2 ? unpack<T>(h[turn][PARTS - 1][i]) : float2{1.f, 1.f};
-          const Tangent x = Activation::template at<T>(gate.x), y = Activation::template at<T>(gate.y);
-          const float2 a = {x.value * value.x, y.value * value.y};
-          const float2 g = {sums[slab][piece][2 * i], sums[slab][piece][2 * i + 1]};
-          const float s = scale[slab][i % 2];
-          dot[i % 2] = fmaf(g.x, a.x, fmaf(g.y, a.y, dot[i % 2]));
-          out[0][i % 4] = pack<T>(s * a.x, s * a.y);
-          out[1][i % 4] = pack<T>(s * g.x * value.x * x.slope, s * g.y * value.y * y.slope);
-          if constexpr (PARTS == 2) out[2][i % 4] = pack<T>(s * g.x * x.value, s * g.y * y.value);
-#pragma unroll
-          for (int output = 0; output < (i % 4 == 3 ? OUTPUTS : 0); ++output) sink.put(output, i - 3, out[output]);
-        }
-        sink.close();
-#pragma unroll
-        for (int i = EARLY + 2 * turn; i < EARLY + 2 * turn + 2; ++i)
-          if (i < SLABS * Shape::PIECES) Saved<PARTS>::load(p, box(tile, i), h[i]);
+        for (int part = 0; part < PARTS; ++part) out[part][pair] = pack<T>(s * gx * x.slope[part], s * gy * y.slope[part]);
+        if constexpr (KEEPS) out[PARTS][pair] = pack<T>(s * x.value, s * y.value);
       }
+      if constexpr (Activation::INTERLEAVED) Interleaving().interleave(out);
+      store.template write<false>(box(tile, turn), out);
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const int row = tile.m + slab * BOX + pair_row(i);
-        const float total = lane_sum<4>(dot[i]);
-        if (lane_id() % 4 == 0 && row < tile.m_end) p.dots[i64(tile.n / (Shape::PIECES * BOX)) * p.rows + row] = total;
-      }
+      for (int next = EARLY + 2 * turn; next < EARLY + 2 * turn + 2; ++next)
+        if (next < M_BOXES * Loop::N_BOXES) Saved<PARTS>::load(p, box(tile, next), h[next]);
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * M_BOXES; ++i) {
+      const int row = tile.m + i / 2 * BOX + pair_row(i), across = ceil_div(p.n, this->COLUMNS);
+      const float total = lane_sum<4>(dot[i / 2][i % 2]);
+      if (lane_id() % 4 == 0 && row < tile.m_end) p.dots[i64(row) * across + tile.n / this->COLUMNS] = total;
     }
   }
 };
 
-// out[0][e] = a^T b over expert e's rows: (m, n), or (n, m) if FLIPPED. An expert
-// with no rows gets zeros. The gathered operand is always A, the narrow side of the tile, so TMA brings the wide one.
-template <class T, class Shape, class Out, bool FLIPPED> struct WeightGradient : Shape {
+// out[0][e] = a^T b over expert e's rows: (m, n), or (n, m) if FLIPPED. An expert with no rows gets zeros. The gathered
+// operand is always A, so TMA brings the wide side of the tile.
+template <class T, class Loop, class Out, bool FLIPPED> struct WeightGradient : Loop {
   using Number = T;
   static constexpr bool A_TRANSPOSED = true, B_TRANSPOSED = true;
-  using Schedule = WeightSchedule<Shape::PIECES * BOX>;
+  static constexpr int COLUMNS = Loop::N_BOXES * BOX;
+  template <int WIDTH> using Schedule = WeightSchedule<WIDTH>;
 
-  static Box a_box(const GemmParams&, const Tile& tile, int step, int slab) {
-    return {tile.terms.begin + step * BOX, tile.terms.end, tile.m + slab * BOX};
+  static Box a_box(const GemmParams&, const Tile& tile, int step, int i) {
+    return {tile.terms.begin + step * BOX, tile.terms.end, tile.m + i * BOX};
   }
 
-  static Box b_box(const GemmParams&, const Tile& tile, int step, int piece) {
-    return {tile.terms.begin + step * BOX, tile.terms.end, tile.n + piece * BOX};
+  static Box b_box(const GemmParams&, const Tile& tile, int step, int j) {
+    return {tile.terms.begin + step * BOX, tile.terms.end, tile.n + j * BOX};
   }
 
   WeightGradient(const GemmParams&, const Tile&) {}
 
   // Neighbouring lanes fill whole 32-byte sectors either way round, so float32 needs no staging.
-  static void store_floats(const Matrix& out, Box box, const Sums& sums) {
+  static void store_floats(const Matrix& out, Box box, const Accumulator& sums) {
 #pragma unroll
     for (int i = 0; i < PAIRS; ++i) {
       const int row = box.row + (FLIPPED ? pair_column(i) : pair_row(i));
@@ -257,20 +239,17 @@ template <class T, class Shape, class Out, bool FLIPPED> struct WeightGradient :
     }
   }
 
-  template <int SLABS, class Sink>
-  void finish(const GemmParams& p, const Tile& tile, Sums (&sums)[SLABS][Shape::PIECES], Sink& sink) {
+  template <int M_BOXES, class Store>
+  void epilogue(const GemmParams& p, const Tile& tile, Accumulator (&sums)[M_BOXES][Loop::N_BOXES], Store& store) {
     const int height = FLIPPED ? p.n : p.a.width, top = tile.expert * height;
 #pragma unroll
-    for (int slab = 0; slab < SLABS; ++slab)
+    for (int i = 0; i < M_BOXES; ++i)
 #pragma unroll
-      for (int piece = 0; piece < Shape::PIECES; ++piece) {
-        const int m = tile.m + slab * BOX, n = tile.n + piece * BOX;
+      for (int j = 0; j < Loop::N_BOXES; ++j) {
+        const int m = tile.m + i * BOX, n = tile.n + j * BOX;
         const Box box = {top + (FLIPPED ? n : m), top + height, FLIPPED ? m : n};
-        if constexpr (SAME<Out, float>) {
-          store_floats(p.out[0], box, sums[slab][piece]);
-        } else {
-          store_box<T, FLIPPED>(sink, box, sums[slab][piece]);
-        }
+        if constexpr (SAME<Out, float>) store_floats(p.out[0], box, sums[i][j]);
+        else store_box<T, FLIPPED>(store, box, sums[i][j]);
       }
   }
 };

@@ -14,7 +14,7 @@ struct Tile {
   bool shares_b;
 
   int steps() const { return max(ceil_div(terms.end - terms.begin, BOX), 1); }
-  int slabs() const { return (m < m_end) + (m + BOX < m_end); }  // boxes of A that hold anything
+  int boxes() const { return (m < m_end) + (m + BOX < m_end); }  // of A, that hold anything
   explicit operator bool() const { return expert >= 0; }
 };
 
@@ -70,9 +70,7 @@ template <int COLUMNS> struct WeightSchedule {
     if (rank >= p.experts * p.splits) return {-1};
     ++round;
     const int expert = p.busiest ? p.busiest[rank / p.splits] : rank / p.splits, split = rank % p.splits;
-    const Span rows = Span::of(p.offsets, expert, p.rows);
-    const int run = ceil_div(rows.end - rows.begin, p.splits * BOX) * BOX;
-    const Span terms = {min(rows.begin + split * run, rows.end), min(rows.begin + (split + 1) * run, rows.end)};
+    const Span terms = Span::of(p.offsets, expert, p.rows).split(split, p.splits, BOX);
     return place<COLUMNS>(expert * p.splits + split, pair - rank * each, m, across, terms);
   }
 };

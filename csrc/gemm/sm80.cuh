@@ -1,21 +1,22 @@
 // Runs an operation (operations.cuh) on any GPU from Ampere on: cp.async, ldmatrix and mma.sync.
 //
-// Four warps take tiles of 128 x 128, through three stages that fill 96 KB of shared memory. Each warp owns 16 rows of
-// both boxes of A, as under wgmma, so the operations serve unchanged.
+// One block fills a multiprocessor, with as many STAGES as its shared memory holds. Its two warpgroups take neighbouring
+// tiles, and share their boxes of A. Each warp owns 16 rows of both, as under wgmma, so the operations serve unchanged.
 #pragma once
 #include "gemm/operations.cuh"
 
-template <class Op> struct Sm80 {
+template <class Op, int STAGES> struct Sm80 {
   using Params = GemmParams;
-  static constexpr int THREADS = 128, BLOCKS_PER_SM = 2, STAGES = 3;
-  static_assert(Op::SLABS == 2 && Op::PIECES == 2);
+  static constexpr int THREADS = 256, BLOCKS_PER_SM = 1, N_BOXES = Op::N_BOXES;
+  static_assert(Op::M_BOXES == 2 && N_BOXES <= 2 && !Op::PACKED);
 
-  static u32 staged(int stage, int box) { return shared_address(dynamic_shared) + (4 * stage + box) * BOX_BYTES; }
+  static int group() { return threadIdx.x / 128; }
+  static u32 a(int stage, int i) { return shared_address(dynamic_shared) + ((2 + 2 * N_BOXES) * stage + i) * BOX_BYTES; }
+  static u32 b(int stage, int j) { return a(stage, 2 + group() * N_BOXES + j); }
 
   // Writes boxes straight from registers. Four lanes trade pairs until each has a whole row of one 8 x 8 matrix.
-  struct Sink {
+  struct Store {
     const Params& p;
-    Box box;
 
     static uint4 trade(u32 a, u32 b, u32 c, u32 d) {
       const auto swap = [](u32& low, u32& high, int reach) {
@@ -32,17 +33,65 @@ template <class Op> struct Sm80 {
       return word;
     }
 
-    void open(Box next) { box = next; }
-    void close() {}
+    template <bool FLIPPED> void write(Box whole, const Fragment (&fragments)[Op::OUTPUTS]) const {
+#pragma unroll
+      for (int output = 0; output < Op::OUTPUTS; ++output)
+#pragma unroll
+        for (int pair = 0; pair < PAIRS; pair += 4) {
+          const u32* const w = fragments[output] + pair;
+          const uint4 chunk =
+              FLIPPED ? trade(flip(w[0]), flip(w[1]), flip(w[2]), flip(w[3])) : trade(w[0], w[1], w[2], w[3]);
+          const int down = threadIdx.x % 128 / 32 * 16 + lane_id() % 2 * 8, across = 4 * pair + lane_id() / 2 % 2 * 8;
+          const Box box = Op::output_box(whole, output);
+          const int row = box.row + (FLIPPED ? across : down) + lane_id() / 4;
+          const int column = box.column + (FLIPPED ? down : across);
+          const Matrix& to = p.out[output];
+          if (row < box.row_end && column < to.width) *reinterpret_cast<uint4*>(to.at<short>(row, column)) = chunk;
+        }
+    }
+  };
 
-    template <bool FLIPPED = false> void put(int output, int first_pair, const u32* w) {
-      const uint4 chunk =
-          FLIPPED ? trade(flip(w[0]), flip(w[1]), flip(w[2]), flip(w[3])) : trade(w[0], w[1], w[2], w[3]);
-      const int down = threadIdx.x / 32 * 16 + lane_id() % 2 * 8, across = 4 * first_pair + lane_id() / 2 % 2 * 8;
-      const int row = box.row + (FLIPPED ? across : down) + lane_id() / 4;
-      const int column = box.column + (FLIPPED ? down : across);
-      const Matrix& to = p.out[output];
-      if (row < box.row_end && column < to.width) *reinterpret_cast<uint4*>(to.at<short>(row, column)) = chunk;
+  // A warpgroup loads its own boxes of B, and one of A. It does so a box at a time, between the products.
+  struct Loader {
+    const Params& p;
+    Tile tile;
+    BoxCopy rows;
+
+    void find_rows(int step) { rows = {Op::a_box(p, tile, step, group()), Op::GATHERS ? p.tokens : nullptr}; }
+
+    static void copy(u32 to, const Matrix& from, Box box) { BoxCopy(box).start(to, from, box); }
+
+    // Boxes 0 .. N_BOXES - 1 are B's, and the next is A's.
+    void load(int step, int stage, int box) {
+      const int lora_step = step - tile.steps();
+      if (lora_step < 0) {
+        if (box < N_BOXES) copy(b(stage, box), p.b, Op::b_box(p, tile, step, box));
+        if (box == N_BOXES) rows.start(a(stage, group()), p.a, Op::a_box(p, tile, step, group()));
+        if (box == N_BOXES && Op::A_TRANSPOSED) find_rows(step + 1);
+      } else if constexpr (Op::LORA_STEPS > 0) {
+        const bool left = lora_step < Op::LORA_STEPS;
+        if (left && box < N_BOXES) copy(b(stage, box), p.lora_b, Op::lora_box(p, tile, lora_step, box));
+        if (left && box == N_BOXES) rows.start(a(stage, group()), p.lora_a, lora_rows(lora_step));
+      }
+      if (box == N_BOXES) cp_async_commit();
+    }
+
+    Box lora_rows(int step) {
+      const Box box = Op::a_box(p, tile, step, group());
+      rows = box;
+      return box;
+    }
+
+    template <class Schedule> void start_next(Schedule& schedule) {
+      do tile = schedule.next(p);
+      while (tile && !tile.m_end);
+      if (!tile) return;
+      tile.n += group() * Op::COLUMNS;
+      find_rows(0);
+#pragma unroll 1
+      for (int step = 0; step < STAGES - 1; ++step)
+#pragma unroll
+        for (int box = 0; box <= N_BOXES; ++box) load(step, step, box);
     }
   };
 
@@ -60,63 +109,49 @@ template <class Op> struct Sm80 {
 #undef LDMATRIX
   }
 
-  static void multiply(Sums (&sums)[2][2], int stage) {
+  // Multiplies the first `slices` of a step, and meanwhile loads the stage that the step before has freed.
+  template <bool B_TRANSPOSED>
+  static void multiply(Accumulator (&sums)[2][N_BOXES], Loader& loader, u32 step, int slices) {
+    const int stage = step % STAGES;
+    cp_async_wait<STAGES - 2>();
+    __syncthreads();
 #pragma unroll
-    for (int term = 0; term < BOX; term += 16) {
-      u32 a[2][4], b[4];
+    for (int slice = 0; slice < SLICES; ++slice) {
+      if (slice < slices) {
+        u32 left[2][4], right[4];
 #pragma unroll
-      for (int slab = 0; slab < 2; ++slab)
-        read<Op::A_TRANSPOSED, true>(a[slab], staged(stage, slab), threadIdx.x / 32 * 16, term);
+        for (int i = 0; i < 2; ++i)
+          read<Op::A_TRANSPOSED, true>(left[i], a(stage, i), threadIdx.x % 128 / 32 * 16, slice * SLICE);
 #pragma unroll
-      for (int n = 0; n < 2 * BOX; n += 16) {
-        read<Op::B_TRANSPOSED, false>(b, staged(stage, 2 + n / BOX), n % BOX, term);
+        for (int n = 0; n < N_BOXES * BOX; n += 16) {
+          read<B_TRANSPOSED, false>(right, b(stage, n / BOX), n % BOX, slice * SLICE);
 #pragma unroll
-        for (int slab = 0; slab < 2; ++slab) {
-          float* const d = sums[slab][n / BOX] + n % BOX / 2;
-          mma<typename Op::Number>(d, a[slab], b[0], b[1]);
-          mma<typename Op::Number>(d + 4, a[slab], b[2], b[3]);
+          for (int i = 0; i < 2; ++i) {
+            float* const d = sums[i][n / BOX] + n % BOX / 2;
+            mma<typename Op::Number>(d, left[i], right[0], right[1]);
+            mma<typename Op::Number>(d + 4, left[i], right[2], right[3]);
+          }
         }
       }
+      loader.load(step + STAGES - 1, stage ? stage - 1 : STAGES - 1, slice);
     }
   }
 
   static void run(const Params& p) {
-    take_turn();
-    typename Op::Schedule schedule;
-    Sink sink{p};
-    while (const Tile tile = schedule.next(p)) {
-      if (tile.m_end == 0) continue;
-      const int steps = tile.steps();
-      BoxCopy a[2], b;
-      const auto find_a = [&](int step) {
+    grid_dependency_sync();
+    typename Op::template Schedule<2 * Op::COLUMNS> schedule;
+    Store store{p};
+    Loader loader{p};
+    loader.start_next(schedule);
+    while (const Tile tile = loader.tile) {
+      Accumulator sums[2][N_BOXES] = {};
+      for (int step = 0; step < tile.steps(); ++step) multiply<Op::B_TRANSPOSED>(sums, loader, step, SLICES);
 #pragma unroll
-        for (int slab = 0; slab < 2; ++slab)
-          a[slab].find_rows(Op::a_box(p, tile, step, slab), Op::GATHERS ? p.tokens : nullptr);
-      };
-      const auto load = [&](int step) {
-        if (step < steps) {
-#pragma unroll
-          for (int i = 0; i < 2; ++i) {
-            a[i].start(staged(step % STAGES, i), p.a, Op::a_box(p, tile, step, i));
-            b.find_rows(Op::b_box(p, tile, step, i), nullptr);
-            b.start(staged(step % STAGES, 2 + i), p.b, Op::b_box(p, tile, step, i));
-          }
-          if (Op::A_TRANSPOSED) find_a(step + 1);
-        }
-        asm volatile("cp.async.commit_group;" ::: "memory");
-      };
-
-      find_a(0);
-      __syncthreads();  // no warp still reads the last tile's stages
-      for (int step = 0; step < STAGES - 1; ++step) load(step);
-      Sums sums[2][2] = {};
-      for (int step = 0; step < steps; ++step) {
-        asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
-        __syncthreads();
-        load(step + STAGES - 1);
-        multiply(sums, step % STAGES);
-      }
-      Op(p, tile).finish(p, tile, sums, sink);
+      for (int step = 0; step < Op::LORA_STEPS; ++step)
+        multiply<true>(sums, loader, tile.steps() + step, Op::LORA_SLICES - step * SLICES);
+      __syncthreads();  // no warp still reads a stage, so the next tile can load during this one's epilogue
+      loader.start_next(schedule);
+      if (tile.n < p.n) Op(p, tile).epilogue(p, tile, sums, store);
     }
   }
 };

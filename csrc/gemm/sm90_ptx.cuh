@@ -10,13 +10,12 @@ struct Barrier {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals));
   }
 
-  void arrive_expecting(int bytes) const {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+  void arrive(int count = 1) const {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(count) : "memory");
   }
 
-  // Arrives once this thread's cp.async copies have landed.
-  void arrive_after_copies() const {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+  void arrive_expecting(int bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
 
   // Arrives at this barrier's twin in the given block of the cluster.
@@ -76,7 +75,7 @@ inline void tma_load(u32 to, const Matrix& from, Box box, Barrier done) {
 }
 
 // Loads into both blocks of the cluster, and reports to the barrier in each.
-inline void tma_load_for_both(u32 to, const Matrix& from, Box box, Barrier done) {
+inline void tma_multicast(u32 to, const Matrix& from, Box box, Barrier done) {
   asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
                "[%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
                ::"r"(to), "l"(from.tensor_map), COORDINATES(box), "r"(done.address),
@@ -88,6 +87,18 @@ inline void tma_store(const Matrix& to, Box box, u32 from) {
                ::"l"(to.tensor_map), COORDINATES(box), "r"(from) : "memory");
 }
 
+// Copies part of this block's shared memory to the same place in the other's, and reports to the barrier there.
+inline void copy_to_partner(u32 address, int bytes, Barrier done) {
+  asm volatile("{.reg .b32 to, twin; mapa.shared::cluster.u32 to, %0, %3; mapa.shared::cluster.u32 twin, %2, %3; "
+               "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [to], [%0], %1, [twin];}"
+               ::"r"(address), "r"(bytes), "r"(done.address), "r"(1 - blockIdx.x % 2) : "memory");
+}
+
+inline void store_shared(u32 address, uint4 words) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};"
+               ::"r"(address), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w) : "memory");
+}
+
 inline void commit_tma_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Waits until at most PENDING of this thread's commits still read shared memory.
@@ -96,7 +107,7 @@ template <int PENDING> inline void await_tma_reads() {
 }
 
 inline void await_tma_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
-inline void show_shared_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+inline void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Four 8 x 8 matrices from a warp's registers to the rows that its lanes point at.
 template <bool FLIPPED> inline void store_matrices(u32 row, const u32* words) {
@@ -149,13 +160,15 @@ template <class T, int N> inline void pin(T (&sums)[N]) {
   if constexpr (SAME<T, bf16>) WGMMA_AS("bf16", __VA_ARGS__); \
   else WGMMA_AS("f16", __VA_ARGS__)
 
-// Starts d += a b over 16 terms, for one box of A and PIECES boxes of B.
-template <class T, bool A_TRANSPOSED, bool B_TRANSPOSED, int PIECES>
-inline void wgmma(Sums (&d)[PIECES], u64 a, u64 b) {
-  static_assert(2 <= PIECES && PIECES <= 4);
-  if constexpr (PIECES == 2) {
+// Starts d += a b over 16 terms, for one box of A and N_BOXES boxes of B.
+template <class T, bool A_TRANSPOSED, bool B_TRANSPOSED, int N_BOXES>
+inline void wgmma(Accumulator (&d)[N_BOXES], u64 a, u64 b) {
+  static_assert(N_BOXES <= 4);
+  if constexpr (N_BOXES == 1) {
+    WGMMA("64", BOX_0, "%32, %33", "%34, %35", SUMS(d[0]));
+  } else if constexpr (N_BOXES == 2) {
     WGMMA("128", BOX_0 ", " BOX_1, "%64, %65", "%66, %67", SUMS(d[0]), SUMS(d[1]));
-  } else if constexpr (PIECES == 3) {
+  } else if constexpr (N_BOXES == 3) {
     WGMMA("192", BOX_0 ", " BOX_1 ", " BOX_2, "%96, %97", "%98, %99", SUMS(d[0]), SUMS(d[1]), SUMS(d[2]));
   } else {
     WGMMA("256", BOX_0 ", " BOX_1 ", " BOX_2 ", " BOX_3, "%128, %129", "%130, %131", SUMS(d[0]), SUMS(d[1]),

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from hf_moe.kernels.backend import explain, use_kernels
-from hf_moe.kernels.cuda import compiler
-from hf_moe.kernels.ffn import expert_ffn, why_unfused
+from hf_moe.kernels.ops.ffn import expert_ffn, why_unfused
+from hf_moe.kernels.runtime import compiler
 
 _EXPERTS, _TOP_K = 4, 2
 _CASES = {  # dtype, tokens, and the relative error allowed

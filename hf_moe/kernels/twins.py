@@ -1,38 +1,12 @@
 """The PyTorch twin of each kernel: what runs where the kernels do not, and what they are tested against."""
 
-from collections.abc import Callable
-from functools import partial
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hf_moe.kernels.types import Activation, Plan
-
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": functional.silu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "gelu": functional.gelu,
-    "relu": functional.relu,
-}
-
-
-def activate(h: Tensor, activation: Activation, width: int) -> Tensor:
-    """Map pre-activations to `width` activations. Twice as many are a gate followed by what it scales."""
-    if callable(activation):
-        return activation(h)
-    if h.shape[-1] == width:
-        return ACTIVATIONS[activation](h)
-    gate, up = h.chunk(2, dim=-1)
-    return ACTIVATIONS[activation](gate) * up
-
-
-def mix_activations(
-    shared: Tensor, delta: Tensor, weights: Tensor, activation: Activation, width: int
-) -> tuple[Tensor, Tensor]:
-    weighted = activate(shared[:, None] + delta, activation, width).to(delta.dtype) * weights[..., None].to(delta.dtype)
-    return weighted, weighted.sum(1, dtype=delta.dtype)
+from hf_moe.kernels.types import Plan
 
 
 def router_logits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -1,11 +1,51 @@
 """What the kernels and their PyTorch twins hand around."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-Activation = str | Callable[[Tensor], Tensor]
+
+class Packed(NamedTuple):
+    """Weights (E, out, in) in one of the formats of packing.py, which the two dtypes tell apart."""
+
+    codes: Tensor
+    scales: Tensor
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        num_experts, height, width = self.codes.shape
+        return num_experts, height, 2 * width if self.codes.dtype == torch.uint8 else width
+
+
+class Adapter(NamedTuple):
+    """LoRA: expert e's weight gains `scale * b[e] @ a[e]`. The factors may have any strides and floating dtype."""
+
+    a: Tensor
+    """(E, rank, in)"""
+    b: Tensor
+    """(E, out, rank)"""
+    scale: float = 1.0
+
+
+class Projection(NamedTuple):
+    """One linear map for each expert."""
+
+    weight: Tensor | Packed
+    """(E, out, in), read in place if it or its transpose is contiguous. Adapted experts may share a (1, out, in)."""
+    bias: Tensor | None = None
+    """(E, out)"""
+    adapter: Adapter | None = None
+
+    @property
+    def num_experts(self) -> int:
+        return (self.weight if self.adapter is None else self.adapter.a).shape[0]
+
+    def tensors(self) -> list[Tensor | None]:
+        """Weight or codes, scales, bias and both factors: the form in which autograd and the compiler can see it."""
+        weight, bias, adapter = self
+        stored = weight if isinstance(weight, Packed) else (weight, None)
+        return [*stored, bias, *((None, None) if adapter is None else (adapter.a, adapter.b))]
 
 
 class Plan(NamedTuple):

@@ -1,15 +1,16 @@
 """Feed-forward experts in the layout of Transformers' own MoE models, and the dense MLP of the same form."""
 
 from collections.abc import Callable
-from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from hf_moe.config import check_integer
-from hf_moe.kernels import ACTIVATIONS, Activation, activate, expert_ffn
+from hf_moe.kernels import ACTIVATIONS, Activation, activate, feed_forward
 from hf_moe.layers.experts import Experts
+from hf_moe.layers.projections import Adapters, projections, traced
 
 
 class _FeedForwardWeights(nn.Module):
@@ -17,6 +18,7 @@ class _FeedForwardWeights(nn.Module):
 
     down_proj: nn.Parameter
     down_proj_bias: nn.Parameter | None
+    is_transposed = False
 
     def __init__(
         self,
@@ -56,11 +58,17 @@ class _FeedForwardWeights(nn.Module):
         return getattr(self, f"{self.up_name}_bias")
 
     @property
+    def has_gate(self) -> bool:
+        return self.gated
+
+    @property
+    def has_bias(self) -> bool:
+        return self.down_proj_bias is not None
+
+    @property
     def kernel_activation(self) -> Activation:
         """The activation as the kernels take it: a name, or a function of the whole pre-activation."""
-        if self.gated and callable(self.activation):
-            return partial(_gate, self.activation)
-        return self.activation
+        return traced(self, _activate, self.activation) if callable(self.activation) else self.activation
 
     def reset_parameters(self) -> None:
         init_like_linear(self.up, self.up_bias)
@@ -98,8 +106,8 @@ class FeedForwardExperts(_FeedForwardWeights, Experts):
     """E MLPs that run on the fused kernels.
 
     The parameters are `gate_up_proj` (E, 2I, H), or `up_proj` (E, I, H) if not `gated`; `down_proj` (E, H, I); and with
-    `bias`, the same names with `_bias`. `activation` is "silu", "gelu_tanh", "gelu" or "relu", which are fused, or any
-    elementwise function.
+    `bias`, the same names with `_bias`. `activation` is "silu", "gelu_tanh", "gelu" or "relu", or any elementwise
+    function. One that is made of the usual functions, clamps and constants is fused as the named ones are.
     """
 
     def __init__(
@@ -121,11 +129,9 @@ class FeedForwardExperts(_FeedForwardWeights, Experts):
     def num_experts(self) -> int:
         return self.down_proj.shape[0]
 
-    def forward(self, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
-        activation = self.kernel_activation
-        return expert_ffn(
-            x, index, weights, self.up, self.down_proj, self.up_bias, self.down_proj_bias, activation=activation
-        )
+    def forward(self, x: Tensor, index: Tensor, weights: Tensor, adapters: Adapters = None) -> Tensor:
+        up, down = projections(self, adapters)
+        return feed_forward(x, index, weights, up, down, self.kernel_activation)
 
     def extra_repr(self) -> str:
         return f"num_experts={self.num_experts}, {super().extra_repr()}"
@@ -139,6 +145,8 @@ def init_like_linear(weight: Tensor, bias: Tensor | None = None) -> None:
             nn.init.uniform_(tensor, -bound, bound)
 
 
-def _gate(nonlinearity: Callable[[Tensor], Tensor], h: Tensor) -> Tensor:
+def _activate(module: Any, h: Tensor) -> Tensor:
+    if not module.gated:
+        return module.activation(h)
     gate, value = h.chunk(2, dim=-1)
-    return nonlinearity(gate) * value
+    return module.activation(gate) * value

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from hf_moe import use_kernels
-from hf_moe.kernels.cuda import ffn, tiles
+from hf_moe.kernels.cuda import tiles
+from hf_moe.kernels.runtime import launch
 
 ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("sm90", "sm90-large", "sm80")]
 
@@ -30,6 +31,6 @@ def _on(name):
         if large:  # as large experts are run
             patch.setattr(tiles, "splits", lambda *_: 1)
             patch.setattr(tiles, "gathers", lambda *_: False)
-        ffn._backward_workspace.cache_clear()
+            patch.setattr(tiles, "decodes", lambda *_: False)
+        patch.setattr(launch, "_remembered", {})
         yield "cuda"
-    ffn._backward_workspace.cache_clear()

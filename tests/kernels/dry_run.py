@@ -3,25 +3,24 @@
 from contextlib import contextmanager
 from unittest import mock
 
-from hf_moe.kernels import ffn, grouped, mixing, permute, routing
-from hf_moe.kernels.cuda import driver
+from hf_moe.kernels.ops import ffn, grouped, permute, routing
+from hf_moe.kernels.runtime import driver
 
 
 class RecordingGpu:
     multiprocessors = 132
 
-    def __init__(self):
-        self.loaded, self.launched = [], []
+    def __init__(self, shared_bytes):
+        self.shared_bytes, self.loaded, self.launched = shared_bytes, {}, []
 
-    def load(self, defines, shared_bytes):
-        self.loaded.append(defines)
-        return defines["NAME"]
+    def load(self, shared_bytes):
+        self.loaded |= shared_bytes
 
     def stream(self):
         return 0
 
-    def prepare(self, function, *_):
-        return function
+    def prepare(self, source, *_):
+        return source.name
 
     def launch(self, launches):
         self.launched += launches
@@ -31,15 +30,14 @@ class RecordingGpu:
 
 
 @contextmanager
-def dry_run(backend):
+def dry_run(backend, shared_bytes=227 * 1024):
     """CPU tensors take the path of this backend, and results are garbage. Yields the stand-in for the GPU."""
-    gpu = RecordingGpu()
+    gpu = RecordingGpu(shared_bytes)
     with (
         mock.patch.object(driver, "gpu", lambda _: gpu),
         mock.patch("torch.cuda.is_current_stream_capturing", lambda: False),
         mock.patch.object(ffn, "backend_for", lambda _: backend),
         mock.patch.object(grouped, "backend_for", lambda _: backend),
-        mock.patch.object(mixing, "backend_for", lambda _: backend),
         mock.patch.object(permute, "backend_for", lambda _: backend),
         mock.patch.object(routing, "backend_for", lambda _: backend),
     ):

@@ -6,22 +6,13 @@ import torch
 from torch.testing._internal.two_tensor import TwoTensor
 
 from hf_moe.kernels import expert_ffn
-from hf_moe.kernels.cuda import launch, tiles
-from tests.kernels.cases import TOLERANCE, assert_identical, assert_near, make
+from hf_moe.kernels.cuda import tiles
+from tests.kernels.cases import TOLERANCE, assert_identical, assert_near, check, make
 from tests.kernels.dry_run import dry_run
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 KINDS = {"swiglu": {}, "gelu-bias": {"gated": False, "bias": True}}
 kinds = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
-
-
-def check(case, dtype):
-    # Unfused, every intermediate is rounded, which costs a little more than the kernels are allowed.
-    tolerance = TOLERANCE[dtype] * (1 if case.dy.is_cuda else 2)
-    expected = case.expected()
-    assert_near(case.run(), expected, tolerance)
-    with torch.no_grad():
-        assert_near({"y": case.forward()}, expected, tolerance)
 
 
 @kinds
@@ -114,12 +105,11 @@ def test_random_sizes(gpu, seed):
 @pytest.mark.parametrize("tile", tiles.HOPPER, ids=str)
 @pytest.mark.parametrize("gpu", [pytest.param("sm90", marks=pytest.mark.gpu)], indirect=True)
 def test_every_hopper_tile_over_many_waves(gpu, tile, gathered, kind, monkeypatch):
-    def choose(backend, operation, gathered, n, depth, parts):
-        return tile if tile in tiles.fitting(operation, parts) else tiles.ALTERNATE_128
+    def choose(backend, operation, gathered, packed, n, depth, parts):
+        return tile if tile in tiles.fitting(operation, parts, packed) else tiles.PINGPONG_128
 
     monkeypatch.setattr(tiles, "choose", choose)
     monkeypatch.setattr(tiles, "gathers", lambda *_: gathered)
-    monkeypatch.setattr(launch, "_remembered", {})
     check(make(gpu, BF16, tokens=12345, hidden=584, inner=1096, experts=5, **kind), BF16)
 
 
@@ -155,16 +145,16 @@ def test_frozen_experts_cost_no_weight_gradient():
     case = make("cpu", BF16)
     with dry_run("sm90") as gpu:
         case.run()
-        assert gpu.launched.count("hf_moe_weight_gradient_sm90") == 2
+        assert gpu.launched.count("hf_moe_sm90_weight_gradient") == 2
         case.leaves["up"].requires_grad_(False), case.leaves["down"].requires_grad_(False)
         case.run()
-        assert gpu.launched.count("hf_moe_weight_gradient_sm90") == 2
+        assert gpu.launched.count("hf_moe_sm90_weight_gradient") == 2
 
 
 def test_new_token_counts_compile_nothing():
     with dry_run("sm90") as gpu:
         make("cpu", BF16, tokens=1).run()
-        kernels = list(gpu.loaded)
+        kernels = dict(gpu.loaded)
         for tokens in (7, 1000, 20000):
             make("cpu", BF16, tokens=tokens).run()
     assert gpu.loaded == kernels

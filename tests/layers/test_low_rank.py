@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 
-from hf_moe.layers import FeedForward, LowRankExperts, low_rank
+from hf_moe.layers import FeedForward, LowRankExperts
 from tests.helpers import perturb, relative_error
 
 
@@ -31,18 +31,23 @@ def test_starts_as_the_base_which_stays_frozen(base):
 
 
 @pytest.mark.parametrize("tokens", [0, 40])
-def test_masked_sorted_and_expanded_agree(base, tokens, device, monkeypatch):
+def test_expanded_experts_agree(base, tokens, device):
     experts, inputs = perturb(LowRankExperts(base, 4, 8)).to(device), batch(device, tokens)
-    masked = results(experts, *inputs)
-    torch.testing.assert_close(results(experts.expand(), *inputs)[:3], masked[:3], rtol=1e-4, atol=1e-4)
-    monkeypatch.setattr(low_rank, "MAX_UNSORTED_RANKS", 0)
-    torch.testing.assert_close(results(experts, *inputs), masked, rtol=1e-4, atol=1e-4)
+    expanded = results(experts.expand(), *inputs)
+    torch.testing.assert_close(results(experts, *inputs)[:3], expanded[:3], rtol=1e-4, atol=1e-4)
+
+
+def test_a_base_that_is_thawed_gets_the_sum_of_the_experts_gradients(base, device):
+    experts, (x, index, weights) = perturb(LowRankExperts(base, 4, 8)).to(device), batch(device)
+    full = experts.expand()
+    full(x, index, weights).sum().backward()
+    with torch.autocast(device, torch.bfloat16):
+        experts.requires_grad_()(x, index, weights).sum().backward()
+    assert relative_error(base.down_proj.grad, full.down_proj.grad.sum(0)) < 0.02
 
 
 @pytest.mark.parametrize("autocast", [True, False], ids=["autocast", "bf16 base"])
-@pytest.mark.parametrize("limit", [32, 0], ids=["masked", "sorted"])
-def test_float32_deltas_train_in_bf16(base, limit, autocast, device, monkeypatch):
-    monkeypatch.setattr(low_rank, "MAX_UNSORTED_RANKS", limit)
+def test_float32_deltas_train_in_bf16(base, autocast, device):
     experts, (x, index, weights) = perturb(LowRankExperts(base, 4, 8)).to(device), batch(device)
     exact = results(experts, x, index, weights)
     if not autocast:

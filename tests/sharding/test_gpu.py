@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from hf_moe import Schedule
-from hf_moe.kernels.cuda import launch
+from hf_moe.kernels.runtime import driver, launch
 from tests.ranks import run_ranks
 from tests.sharded import ADAMW, NO_ROUTER_LOSS, OVERLAPPED, SGD, Run, assert_close, local
 
@@ -27,13 +27,13 @@ SCHEDULES = {"plain": None, "smart": Schedule(group_size=1), "shadowing": OVERLA
 
 def train(run, folder):
     """The run's results, with the names of our kernels that it launched."""
-    launched, call = set(), launch.Kernel.__call__
+    launched, prepare = set(), driver.Gpu.prepare
 
-    def spy(kernel, *args, **kwargs):
-        launched.add(kernel.defines["NAME"])
-        return call(kernel, *args, **kwargs)
+    def spy(gpu, source, *rest):
+        launched.add(source.name)
+        return prepare(gpu, source, *rest)
 
-    with mock.patch.object(launch.Kernel, "__call__", spy), mock.patch.object(launch, "_remembered", {}):
+    with mock.patch.object(driver.Gpu, "prepare", spy), mock.patch.object(launch, "_remembered", {}):
         return run.train(folder) | {"kernels": launched}
 
 

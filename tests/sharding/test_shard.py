@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from transformers.distributed import DistributedConfig
 
 from hf_moe import MoEConfig, Schedule, convert_to_moe, shard_experts
-from hf_moe.kernels import expert_ffn
+from hf_moe.kernels import feed_forward
 from tests.helpers import EOS, perturb, random_ids, tiny_model, tiny_moe
 from tests.ranks import run_ranks
 from tests.sharded import ADAMW, Run, local, rows, with_lora
@@ -200,7 +200,7 @@ def under_transformers_expert_parallelism(folder):
         spread = DistributedConfig(tp_size=2, enable_expert_parallel=True)
         options = {"experts_implementation": implementation, "distributed_config": spread}
         model = AutoModelForCausalLM.from_pretrained(folder, **options)
-        with mock.patch("hf_moe.models.stock.expert_ffn", wraps=expert_ffn) as ours:
+        with mock.patch("hf_moe.experts.stock.feed_forward", wraps=feed_forward) as ours:
             output = model(random_ids(), labels=random_ids())
         assert ours.call_count == (2 if implementation == "hf_moe" else 0)
         output.loss.backward()

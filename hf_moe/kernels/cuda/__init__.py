@@ -1,1 +1,1 @@
-"""Compiles and launches what is in csrc/. Tensors that arrive here are checked, contiguous and on one GPU."""
+"""Launchers: which kernels of csrc/ an operation runs, and on what."""

@@ -1,22 +1,14 @@
 """Launches csrc/few_tokens.cuh: the experts for generation."""
 
-from functools import cache
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from hf_moe.kernels.cuda import rows
-from hf_moe.kernels.cuda.launch import (
-    C_ACTIVATIONS,
-    Buffer,
-    Kernel,
-    Launches,
-    Workspace,
-    aligned,
-    ceil_div,
-    instance,
-    submit,
-)
+from hf_moe.kernels.cuda.ffn import Settings
+from hf_moe.kernels.cuda.projections import Parts, factor_strides
+from hf_moe.kernels.runtime.driver import Geometry
+from hf_moe.kernels.runtime.launch import Buffer, Launches, Making, ceil_div, instance, launch
 
 _THREADS, _COLUMNS, _GROUP = 256, 16, 16
 
@@ -26,57 +18,32 @@ def suits(tokens: int, k: int, num_experts: int) -> bool:
     return tokens * k <= _THREADS and (tokens <= _GROUP or tokens * k <= _GROUP // 2 * num_experts)
 
 
-def ffn(
-    x: Tensor,
-    index: Tensor,
-    weights: Tensor,
-    up: Tensor,
-    down: Tensor,
-    up_bias: Tensor | None,
-    down_bias: Tensor | None,
-    activation: str,
-    dtype: torch.dtype,
-) -> Tensor:
-    """Multiply in `dtype`, whatever `x` and the experts are stored as."""
-    workspace, out = _workspace(index.numel(), *down.shape[1:], dtype), torch.empty_like(x)
-    experts = (aligned(up), aligned(down), up_bias, down_bias)
-    submit(_ffn, aligned(x), index, weights, *experts, activation, workspace, workspace.allocate(x), out)
-    return out
+def forward(settings: Settings, x: Buffer, index: Buffer, weights: Buffer, out: Buffer, *parts: Any) -> Launches:
+    """Multiply in the dtype of `settings`, whatever `x` and the experts are stored as."""
+    up, down, size, dtype = Parts(*parts[:5]), Parts(*parts[5:]), index.size, settings.dtype
+    num_experts = max(len(part) for part in parts if part is not None)
+    kept = x.new(size, dtype=torch.int32)
 
+    def project(x: Buffer, parts: Parts, n: int, scale: float = 0.0, formula: str = "NoActivation") -> Making[Buffer]:
+        weight, bias, b, narrow = parts.weight, parts.bias, parts.b, None
+        if parts.a is not None:
+            narrow = yield from project(x, Parts(parts.a, None, None, None, None), parts.a.shape[1])
+        row = (
+            instance("PlainRow", parts.stored.dtype) if parts.scales is None else instance("PackedRow", weight.packing)
+        )
+        extras = [dtype if part is None else part.dtype for part in (bias, b)]
+        yield from launch(
+            "few_tokens.cuh",
+            instance("FewTokens", dtype, x.dtype, row, *extras, index.dtype, formula),
+            Geometry(ceil_div(n, _COLUMNS), _THREADS, layers=size),
+            x=x, weight=weight.packed_matrix(), bias=bias,
+            lora_a=narrow, lora_b=b, **factor_strides(None if b is None else b.mT),
+            index=index, out=(result := x.new(size, n, dtype=dtype)), rows=kept,
+            size=size, top_k=size // len(x), experts=num_experts, n=n, stacked=len(parts.stored) > 1,
+            rank=0 if b is None else b.shape[2], lora_scale=float(scale),
+        )  # fmt: skip
+        return result
 
-@cache
-def _kernel(*arguments: object) -> Kernel:
-    return Kernel("few_tokens", "few_tokens.cuh", instance("FewTokens", *arguments), "6P5i")
-
-
-@cache
-def _workspace(size: int, hidden: int, inner: int, dtype: torch.dtype) -> Workspace:
-    return Workspace(((size, inner), dtype), ((size, hidden), dtype), ((size,), torch.int32))
-
-
-def _ffn(
-    x: Buffer,
-    index: Buffer,
-    weights: Buffer,
-    up: Buffer,
-    down: Buffer,
-    up_bias: Buffer | None,
-    down_bias: Buffer | None,
-    activation: str,
-    workspace: Workspace,
-    memory: Buffer,
-    out: Buffer,
-) -> Launches:
-    a, y, kept = workspace.cut(memory)
-
-    def project(
-        x: Buffer, k: int, weight: Buffer, bias: Buffer | None, activation: str | None, out: Buffer
-    ) -> Launches:
-        size, n = out.shape
-        kernel = _kernel(out.dtype, x.dtype, weight.dtype, index.dtype, C_ACTIVATIONS[activation], weight.shape[1] > n)
-        fields = (x, weight, bias, index, out, kept, size, k, len(weight), n, x.shape[1])
-        return kernel(x.gpu, ceil_div(n, _COLUMNS), _THREADS, *fields, layers=size)
-
-    yield from project(x, index.shape[1], up, up_bias, activation, a)
-    yield from project(a, 1, down, down_bias, None, y)
-    yield from rows.gather(y, kept, weights, index.shape[1], out)
+    a = yield from project(x, up, down.weight.mT.out_features, settings.up_scale, settings.formula)
+    y = yield from project(a, down, x.shape[1], settings.down_scale)
+    yield from rows.gather(y, kept, weights, settings.top_k, out)

@@ -1,175 +1,211 @@
-"""The fused experts as sequences of launches. The experts come in the 16-bit dtype of the products; x and dy in any."""
+"""The fused experts as sequences of launches. csrc/gemm/operations.cuh has the algebra.
 
-from functools import lru_cache
+Weights and biases come in the 16-bit dtype of the products, or packed. So do x and dy if they are to be gathered.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from hf_moe.kernels.cuda import routing, rows, tiles
-from hf_moe.kernels.cuda.gemm import Gemms, dot_parts, saved_width
-from hf_moe.kernels.cuda.launch import Buffer, Launches, Workspace, aligned, submit
+from hf_moe.kernels.cuda import projections, routing, rows, tiles
+from hf_moe.kernels.cuda.gemm import Gemms, Lora, Rows, Tokens, side_by_side
+from hf_moe.kernels.cuda.projections import Factor, Parts, Weight
 from hf_moe.kernels.cuda.routing import PlanAddresses
+from hf_moe.kernels.runtime.launch import Buffer, Launches, Making
+
+
+class Settings(NamedTuple):
+    formula: str
+    dtype: torch.dtype
+    backend: str
+    top_k: int
+    up_scale: float
+    down_scale: float
 
 
 def forward(
-    x: Tensor,
-    index: Tensor,
-    weights: Tensor,
-    up: Tensor,
-    down: Tensor,
-    up_bias: Tensor | None,
-    down_bias: Tensor | None,
-    activation: str,
-    backend: str,
-    save: bool,
-) -> list[Tensor]:
-    """Return the output, followed, if `save`, by the plan and the pre-activation."""
-    num_experts, hidden, inner = down.shape
-    gathered = tiles.gathers(backend, up.shape[1])
-    plan, histograms = routing.empty_plan(index, num_experts), routing.empty_histograms(index, num_experts)
-    out, h = torch.empty_like(x), empty_saved(index, up, down) if save else None
-    workspace = _forward_workspace(index.numel(), hidden, inner, up.dtype)
-    operands = map(aligned, (x.to(up.dtype) if gathered else x, up, down, up_bias, down_bias))
-    settings = (workspace, workspace.allocate(x), activation, backend, gathered)
-    submit(_forward, index, weights, *operands, histograms, plan, h, out, *settings)
-    return [out] if h is None else [out, plan, h]
+    settings: Settings,
+    x: Buffer,
+    index: Buffer,
+    weights: Buffer,
+    out: Buffer,
+    flat_plan: Buffer | None,
+    h: Buffer | None,
+    x_narrow: Buffer | None,
+    a_narrow: Buffer | None,
+    *parts: Any,
+) -> Launches:
+    """Fills `out`, and for backward those that follow it: the plan, the pre-activation, and x Aᵀ of each adapter."""
+    up, down, size = Parts(*parts[:5]), Parts(*parts[5:]), index.size
+    num_experts = max(len(part) for part in parts if part is not None)
+    if flat_plan is None:
+        flat_plan = x.new(routing.plan_length(size, num_experts), dtype=torch.int32)
+    layer = _Layer(settings, PlanAddresses.of(flat_plan, size), up, down)
+    a, y = layer.new_rows(down.weight.mT.out_features), layer.new_rows(x.shape[1])
+
+    yield from routing.rank("Sort", index, weights, flat_plan, num_experts)
+    yield from layer.compact_factors()
+    x_rows = yield from layer.rows_of(x, y)  # where the results will lie, once they have served
+    lora = yield from layer.lora(layer.thin(x, x_rows), layer.up_factors, x_narrow)
+    weight = yield from layer.readable(up.weight)
+    yield from layer.gemms.up(x_rows, weight, up.bias, lora, settings.formula, a, h)
+    lora = yield from layer.lora(a, layer.down_factors, a_narrow)
+    weight = yield from layer.readable(down.weight)
+    yield from layer.gemms.linear(a, weight, y, down.bias, lora)
+    yield from rows.gather(y, layer.plan.rows, weights, settings.top_k, out)
 
 
 def backward(
-    dy: Tensor,
-    x: Tensor | None,
-    weights: Tensor,
-    up: Tensor,
-    down: Tensor,
-    down_bias: Tensor | None,
-    plan: Tensor,
-    h: Tensor,
-    activation: str,
-    backend: str,
-    wanted: list[int],
-) -> list[Tensor]:
-    """Return the wanted gradients of x, weights, up, down, up_bias and down_bias. Only that of up needs `x`.
-
-    `wanted` has the bytes per number of each: 4 for float32, 2 for the dtype of the experts, 0 to leave it out.
-    """
-    gradients, gathered = empty_gradients(dy, weights, up, down, wanted), tiles.gathers(backend, up.shape[1])
-    if gathered:
-        dy, x = dy.to(up.dtype), None if x is None else x.to(up.dtype)
-    workspace = _backward_workspace(weights.numel(), *down.shape, up.shape[1], up.dtype, gathered)
-    operands = map(aligned, (dy, x, up, down, down_bias))
-    settings = (workspace, workspace.allocate(dy), activation, backend, gathered)
-    submit(_backward, weights, *operands, plan, h, *settings, *gradients)
-    return [gradient for gradient in gradients if gradient is not None]
-
-
-def empty_saved(index: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    inner = down.shape[2]
-    return up.new_empty((index.numel(), saved_width(inner, up.shape[1] // inner)))
-
-
-def empty_gradients(dy: Tensor, weights: Tensor, up: Tensor, down: Tensor, wanted: list[int]) -> list[Tensor | None]:
-    shapes = (dy.shape, weights.shape, up.shape, down.shape, up.shape[:2], down.shape[:2])
-    return [
-        (weights if itemsize == 4 else up).new_empty(shape) if itemsize else None
-        for shape, itemsize in zip(shapes, wanted, strict=True)
-    ]
-
-
-@lru_cache(maxsize=1024)
-def _forward_workspace(size: int, hidden: int, inner: int, dtype: torch.dtype) -> Workspace:
-    return Workspace(((size, inner), dtype), ((size, hidden), dtype))
-
-
-def _forward(
-    index: Buffer,
-    weights: Buffer,
-    x: Buffer,
-    up: Buffer,
-    down: Buffer,
-    up_bias: Buffer | None,
-    down_bias: Buffer | None,
-    histograms: Buffer | None,
-    flat_plan: Buffer,
-    h: Buffer | None,
-    out: Buffer,
-    workspace: Workspace,
-    memory: Buffer,
-    activation: str,
-    backend: str,
-    gathered: bool,
-) -> Launches:
-    (a, y), k = workspace.cut(memory), weights.shape[1]
-    plan = PlanAddresses.of(flat_plan, len(a), len(up))
-    gemms = Gemms(backend, plan, len(a), len(up), gathered)
-    yield from routing.rank(index, histograms, flat_plan, "Sort", len(up))
-    if not gathered:
-        yield from rows.scatter(x, plan.rows, k, y)  # where the results will lie, once it has served
-    yield from gemms.up(x if gathered else y, up, up_bias, activation, a, h)
-    yield from gemms.linear(a, down, down_bias, y, transposed=False)
-    yield from rows.gather(y, plan.rows, weights, k, out)
-
-
-@lru_cache(maxsize=1024)
-def _backward_workspace(
-    size: int, num_experts: int, hidden: int, inner: int, wide: int, dtype: torch.dtype, gathered: bool
-) -> Workspace:
-    def splits_of(m: int, n: int) -> tuple[tuple[int, ...], torch.dtype]:
-        splits = tiles.splits(num_experts, m, n)
-        return (num_experts * splits if splits > 1 else 0, m, n), torch.float32
-
-    widths = (wide, inner, hidden) if gathered else (wide, inner, hidden, hidden, hidden)
-    dots = (dot_parts(inner), size), torch.float32
-    return Workspace(splits_of(wide, hidden), splits_of(hidden, inner), dots, *[((size, n), dtype) for n in widths])
-
-
-def _backward(
-    weights: Buffer,
+    settings: Settings,
     dy: Buffer,
-    x: Buffer | None,
-    up: Buffer,
-    down: Buffer,
-    down_bias: Buffer | None,
+    x: Any,
     flat_plan: Buffer,
     h: Buffer,
-    workspace: Workspace,
-    memory: Buffer,
-    activation: str,
-    backend: str,
-    gathered: bool,
-    *gradients: Buffer | None,
+    x_narrow: Any,
+    a_narrow: Any,
+    dx: Buffer | None,
+    d_weights: Buffer | None,
+    *parts: Any,
 ) -> Launches:
-    dx, d_weights, d_up, d_down, d_up_bias, d_down_bias = gradients
-    (up_splits, down_splits, dots, dh, scaled, dx_rows, *copies), k = workspace.cut(memory), weights.shape[1]
-    plan = PlanAddresses.of(flat_plan, len(dh), len(up))
-    gemms = Gemms(backend, plan, len(dh), len(up), gathered)
-    x_rows, dy_rows = copies or (x, dy)
-    for tokens, copy in zip((x, dy), copies, strict=False):
-        if tokens is not None:
-            yield from rows.scatter(tokens, plan.rows, k, copy)
+    """Fills the gradients that are given. `parts` are the projections', then theirs. Only those of up need `x`."""
+    up, down, d_up, d_down = (Parts(*parts[first : first + 5]) for first in range(0, 20, 5))
+    layer = _Layer(settings, PlanAddresses.of(flat_plan, len(h)), up, down)
+    gemms, plan, hidden = layer.gemms, layer.plan, dy.shape[1]
+    gradients = _WeightGradients(gemms)
+    dh = layer.new_rows(up.weight.out_features)
+    scaled: Any = None if d_down.stored is None and d_down.a is None else layer.new_rows(down.weight.mT.out_features)
 
-    yield from gemms.down_gradient(dy_rows, down, h, weights, activation, scaled, dh, dots)
-    # The other three GEMMs need only that one, so each starts wherever the one before it leaves room.
-    if d_down is not None:
-        yield from gemms.weight_gradient(dy_rows, scaled, down_splits if len(down_splits) else d_down, flipped=False)
-    if dx is not None:
-        yield from gemms.linear(dh, up, None, dx_rows, transposed=True, independent=d_down is not None)
-    if d_up is not None and x_rows is not None:
-        yield from gemms.weight_gradient(
-            x_rows,
-            dh,
-            up_splits if len(up_splits) else d_up,
-            flipped=True,
-            independent=d_down is not None or dx is not None,
-        )
+    yield from layer.compact_factors()
+    dy_rows = yield from layer.rows_of(dy)
+    x_rows = Tokens(x) if d_up.stored is None else (yield from layer.rows_of(x))
+    if d_down.b is not None:
+        yield from rows.scale(a_narrow, plan, a_narrow := a_narrow.new(*a_narrow.shape))
+    lora: Any = yield from layer.lora(layer.thin(dy, dy_rows), layer.down_factors[::-1])
+    weight = yield from layer.readable(down.weight.mT)
+    dots = yield from gemms.down_gradient(dy_rows, weight, lora, settings.formula, h, dh, scaled)
 
-    for splits, gradient in ((up_splits, d_up), (down_splits, d_down)):
-        if gradient is not None and len(splits):
-            yield from rows.sum_splits(splits, gradient)
-    if d_up_bias is not None:
-        yield from rows.sum_rows(dh, plan.offsets, d_up_bias)
+    thin = []
+    if d_down.a is not None:
+        thin.append(gradients.of_factor(scaled, lora.narrow, d_down.a))
+    if d_down.b is not None:
+        thin.append(gradients.of_factor(layer.thin(dy, dy_rows), a_narrow, d_down.b.mT, settings.down_scale))
+    if d_up.b is not None:
+        thin.append(gradients.of_factor(dh, x_narrow, d_up.b.mT, settings.up_scale))
+    lora = yield from layer.lora(dh, layer.up_factors[::-1], beside=thin)
+
+    last = []
+    if d_down.stored is not None:
+        last.append(gradients.of_weight(dy_rows, scaled, d_down.weight))
     if dx is not None:
-        yield from rows.gather(dx_rows, plan.rows, None, k, dx)
-    if d_down_bias is not None:
-        yield from rows.sum_tokens(dy, plan, weights, d_down_bias)
+        weight = yield from layer.readable(up.weight.mT)
+        dx_rows = dy_rows if isinstance(dy_rows, Buffer) and d_down.stored is None else layer.new_rows(hidden)
+        last.append(partial(gemms.linear, dh, weight, dx_rows, None, lora))
+    if d_up.stored is not None:
+        last.append(gradients.of_weight(x_rows, dh, d_up.weight.mT))
+    if d_up.a is not None:
+        last.append(gradients.of_factor(x_rows, lora.narrow, d_up.a))
+    yield from side_by_side(last)
+
+    yield from gradients.finish()
+    if d_up.bias is not None:
+        yield from rows.sum_rows(dh, plan, d_up.bias)
+    if dx is not None:
+        yield from rows.gather(dx_rows, plan.rows, None, settings.top_k, dx)
+    if d_down.bias is not None:
+        yield from rows.sum_rows(dy, plan, d_down.bias, routed=True)
     if d_weights is not None:
-        yield from rows.routing_gradient(dots, plan, len(up), dy, down_bias, d_weights)
+        yield from rows.routing_gradient(dots, plan, dy, down.bias, d_weights)
+
+
+class _Layer:
+    """The steps that both directions take."""
+
+    def __init__(self, settings: Settings, plan: PlanAddresses, up: Parts, down: Parts) -> None:
+        self.plan, self.gemms, self._settings, self._scratch = (
+            plan,
+            Gemms(settings.backend, plan),
+            settings,
+            up.stored.scratch,
+        )
+        self.up_factors, self.down_factors = (
+            self._factors(up, settings.up_scale),
+            self._factors(down, settings.down_scale),
+        )
+        packed = [math.prod(parts.weight.stored_shape) for parts in (up, down) if parts.scales is not None]
+        decodes = bool(packed) and tiles.decodes(settings.backend, plan.size / plan.num_experts)
+        self._room = self._scratch.new((max(packed),), settings.dtype) if packed and not decodes else None
+        self._gathers = tiles.gathers(settings.backend, up.weight.out_features) and not decodes
+
+    def _factors(self, parts: Parts, scale: float) -> tuple[Factor, ...]:
+        if parts.a is None or parts.b is None:
+            return ()
+        return Factor.of(parts.a, self._settings.dtype), Factor.of(parts.b.mT, self._settings.dtype, scale)
+
+    def new_rows(self, width: int) -> Buffer:
+        return self._scratch.new((self.plan.size, width), self._settings.dtype)
+
+    def compact_factors(self) -> Launches:
+        return projections.compact(self.up_factors + self.down_factors, self._settings.dtype)
+
+    def rows_of(self, tokens: Buffer, room: Buffer | None = None) -> Making[Rows]:
+        """The tokens as the GEMMs should take them: as they are, or copied to their sorted rows."""
+        if self._gathers:
+            return Tokens(tokens)
+        room = self.new_rows(tokens.shape[1]) if room is None else room
+        yield from rows.scatter(tokens, self.plan.rows, self._settings.top_k, room)
+        return room
+
+    def thin(self, tokens: Buffer, copied: Rows) -> Rows:
+        return Tokens(tokens) if tiles.thin_gathers() else copied
+
+    def readable(self, weight: Weight) -> Making[Weight]:
+        """The weight as the next GEMM should take it. Packed ones take turns in one buffer, if they are expanded."""
+        if weight.scales is None or self._room is None:
+            return weight
+        return (yield from projections.expand(weight, self._room))
+
+    def lora(
+        self,
+        x: Rows,
+        factors: tuple[Factor, ...],
+        narrow: Buffer | None = None,
+        beside: list[Callable[..., Launches]] | None = None,
+    ) -> Making[Lora | None]:
+        """Apply the first factor, side by side with any other GEMMs. The second is left to the GEMM that follows."""
+        gemms, lora = list(beside or ()), None
+        if factors:
+            first, second = (factor.compact for factor in factors)
+            lora = Lora(self.new_rows(first.shape[1]) if narrow is None else narrow, second)
+            gemms.append(partial(self.gemms.linear, x, Weight(first), lora.narrow))
+        yield from side_by_side(gemms)
+        return lora
+
+
+class _WeightGradients:
+    """Makes the GEMMs that sum over rows, and keeps what is left to do after them."""
+
+    def __init__(self, gemms: Gemms) -> None:
+        self._gemms = gemms
+        self._split: list[tuple[Buffer, Buffer]] = []
+        self._factors: list[Factor] = []
+
+    def of_weight(self, x: Rows, y: Buffer, out: Weight) -> Callable[..., Launches]:
+        """`out` = xᵀ y."""
+        results = out.stored
+        if (splits := tiles.splits(*results.shape)) > 1:
+            results = results.new(len(results) * splits, *results.shape[1:], dtype=torch.float32)
+            self._split.append((results, out.stored))
+        return partial(self._gemms.weight_gradient, x, y, results, out.transposed)
+
+    def of_factor(self, x: Rows, narrow: Buffer, out: Buffer, scale: float = 1.0) -> Callable[..., Launches]:
+        """`out` = `scale` narrowᵀ x."""
+        self._factors.append(factor := Factor.of(out, torch.float32, scale, tiles.splits(*out.shape)))
+        return partial(self._gemms.weight_gradient, x, narrow, factor.compact, True)
+
+    def finish(self) -> Launches:
+        for results, out in self._split:
+            yield from rows.sum_splits(results, out)
+        yield from projections.spread_gradients(self._factors)

@@ -1,23 +1,20 @@
 """Launchers for the tensor-core GEMMs of csrc/gemm/. operations.cuh says what each computes."""
 
-from functools import cache
-from itertools import chain
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from hf_moe.kernels.cuda import tiles
-from hf_moe.kernels.cuda.launch import C_ACTIVATIONS, Buffer, Kernel, Launches, ceil_div, instance
-from hf_moe.kernels.cuda.program import TensorMap
+from hf_moe.kernels.cuda.projections import Weight
 from hf_moe.kernels.cuda.routing import PlanAddresses
 from hf_moe.kernels.cuda.tiles import BOX
+from hf_moe.kernels.runtime.driver import Geometry
+from hf_moe.kernels.runtime.launch import Buffer, Launches, Making, ceil_div, instance, launch
+from hf_moe.kernels.runtime.params import TensorMap
 
 _WINDOW = 2**30
-_LAYOUT = "128sPii48x" * 5 + "8P5i44x"
-_NO_MATRIX = (b"", None, 0, 0)
-_TEMPLATES = {"linear": "Linear", "up": "Up", "down_gradient": "DownGradient", "weight_gradient": "WeightGradient"}
-# Threads, bytes of shared memory, blocks to a multiprocessor, and blocks to a cluster.
-_BLOCKS = {"sm90": (384, 28 * 8192 + 128, 1, 2), "sm80": (128, 12 * 8192, 2, 1)}
+_BOX_BYTES = 2 * BOX * BOX
 
 
 def saved_width(inner: int, parts: int) -> int:
@@ -25,9 +22,14 @@ def saved_width(inner: int, parts: int) -> int:
     return ceil_div(inner, 32) * 32 * parts
 
 
-def dot_parts(inner: int) -> int:
-    """In how many parts `down_gradient` leaves each row's dot product."""
-    return ceil_div(inner, tiles.ALTERNATE_128.pieces * BOX)
+class Tokens(NamedTuple):
+    """A matrix in token order, from which a GEMM gathers its rows."""
+
+    of: Buffer
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.of.shape
 
 
 class Columns(NamedTuple):
@@ -38,115 +40,149 @@ class Columns(NamedTuple):
     width: int
 
 
-class Gemms:
-    """The GEMMs over one plan of `size` rows. If `gathered`, x and dy come in token order, and otherwise sorted.
+class Lora(NamedTuple):
+    """`narrow` (R, rank) times `factor` (E, rank, n) joins a GEMM's sum."""
 
-    A GEMM marked `independent` uses nothing that the launch before it writes, and may start before that one ends.
-    """
+    narrow: Buffer
+    factor: Buffer
 
-    def __init__(self, backend: str, plan: PlanAddresses, size: int, num_experts: int, gathered: bool = False) -> None:
-        self._backend, self._plan, self._size, self._num_experts = backend, plan, size, num_experts
-        self._gathered = gathered
+
+Rows = Buffer | Tokens
+
+
+def side_by_side(gemms: Sequence[Callable[..., Launches]]) -> Launches:
+    """Launch GEMMs that need nothing of each other, so that each starts wherever the one before it leaves room."""
+    for number, gemm in enumerate(gemms):
+        yield from gemm(independent=number > 0)
+
+
+class Gemms(NamedTuple):
+    """The GEMMs over one plan."""
+
+    backend: str
+    plan: PlanAddresses
 
     def linear(
-        self, x: Buffer, weight: Buffer, bias: Buffer | None, out: Buffer, transposed: bool, independent: bool = False
+        self,
+        x: Rows,
+        weight: Weight,
+        out: Buffer,
+        bias: Buffer | None = None,
+        lora: Lora | None = None,
+        independent: bool = False,
     ) -> Launches:
-        """`x` is always sorted. `weight` is (E, n, depth), or (E, depth, n) if `transposed`."""
-        options = (transposed, bias is not None)
-        return self._launch("linear", options, out.shape[1], x, weight, out, bias=bias, independent=independent)
+        options = (weight.transposed, bias is not None)
+        return self._launch("Linear", options, out.shape[1], x, weight, [out], lora, bias=bias, independent=independent)
 
     def up(
-        self, x: Buffer, weight: Buffer, bias: Buffer | None, activation: str, a: Buffer, h: Buffer | None
+        self,
+        x: Rows,
+        weight: Weight,
+        bias: Buffer | None,
+        lora: Lora | None,
+        formula: str,
+        a: Buffer,
+        h: Buffer | None,
     ) -> Launches:
-        n = a.shape[1]
-        parts = weight.shape[1] // n
-        options = (C_ACTIVATIONS[activation], parts, bias is not None)
-        return self._launch("up", options, n, x, weight, a, parts=parts, bias=bias, saved=h)
+        n, options = a.shape[1], (weight.transposed, bias is not None, formula)
+        return self._launch("Up", options, n, x, weight, [a], lora, parts=weight.out_features // n, bias=bias, saved=h)
 
     def down_gradient(
-        self,
-        dy: Buffer,
-        weight: Buffer,
-        h: Buffer,
-        weights: Buffer,
-        activation: str,
-        scaled: Buffer,
-        dh: Buffer,
-        dots: Buffer,
-    ) -> Launches:
-        n = weight.shape[2]
-        options = (C_ACTIVATIONS[activation], dh.shape[1] // n)
-        halves = [Columns(dh, first, n) for first in range(0, dh.shape[1], n)]
-        return self._launch(
-            "down_gradient", options, n, dy, weight, scaled, *halves, weights=weights, saved=h, dots=dots
-        )
+        self, dy: Rows, weight: Weight, lora: Lora | None, formula: str, h: Buffer, dh: Buffer, scaled: Buffer | None
+    ) -> Making[Buffer]:
+        """Fills `dh` and `scaled`, and returns the parts of each row's dot product."""
+        n = weight.out_features
+        out: list[Buffer | Columns] = [
+            dh if formula.startswith("Interleaved") else Columns(dh, first, n) for first in range(0, dh.shape[1], n)
+        ]
+        out += [] if scaled is None else [scaled]
+        options = (weight.transposed, formula, scaled is not None)
+        tile = self._tile("DownGradient", dy, weight, n, 1)
+        dots = dh.new(len(dh), ceil_div(n, tile.n_boxes * BOX), dtype=torch.float32)
+        yield from self._launch("DownGradient", options, n, dy, weight, out, lora, saved=h, dots=dots)
+        return dots
 
-    def weight_gradient(self, x: Buffer, y: Buffer, out: Buffer, flipped: bool, independent: bool = False) -> Launches:
-        """`y` is always sorted. `out` is (E, x's width, y's width), or the reverse if `flipped`.
+    def weight_gradient(self, x: Rows, y: Buffer, out: Buffer, flipped: bool, independent: bool = False) -> Launches:
+        """`out` is (E, x's width, y's width), or the reverse if `flipped`.
 
         If `out` has several results for each expert, each gets the sum over one run of its rows.
         """
-        if not self._gathered and x.shape[1] % (2 * BOX) and not y.shape[1] % (2 * BOX):
+        if isinstance(x, Buffer) and x.shape[1] % (2 * BOX) and not y.shape[1] % (2 * BOX):
             x, y, flipped = y, x, not flipped  # tiles have one height, but several widths
-        return self._launch(
-            "weight_gradient",
-            (out.dtype, flipped),
-            y.shape[1],
-            x,
-            y,
-            out,
-            splits=len(out) // self._num_experts,
-            independent=independent,
-        )
+        settings: dict[str, Any] = {"splits": len(out) // self.plan.num_experts, "independent": independent}
+        return self._launch("WeightGradient", (out.dtype, flipped), y.shape[1], x, Weight(y), [out], None, **settings)
+
+    def _tile(self, operation: str, a: Rows, b: Weight, n: int, parts: int) -> tiles.Tile:
+        depth = 0 if operation == "WeightGradient" else a.shape[1]
+        return tiles.choose(self.backend, operation, isinstance(a, Tokens), b.scales is not None, n, depth, parts)
 
     def _launch(
         self,
         operation: str,
         options: tuple[object, ...],
         n: int,
-        a: Buffer,
-        *others: Buffer | Columns,
+        a: Rows,
+        b: Weight,
+        out: Sequence[Buffer | Columns],
+        lora: Lora | None,
+        *,
         parts: int = 1,
         splits: int = 1,
         bias: Buffer | None = None,
-        weights: Buffer | None = None,
         saved: Buffer | None = None,
         dots: Buffer | None = None,
         independent: bool = False,
     ) -> Launches:
-        on, backend, plan, size, experts = a.gpu, self._backend, self._plan, self._size, self._num_experts
-        if operation == "weight_gradient":
-            depth, down = 0, experts * splits * ceil_div(a.shape[1], 2 * BOX)
+        (backend, plan), tile = self, self._tile(operation, a, b, n, parts)
+        rows, packed = a.of if isinstance(a, Tokens) else a, b.scales is not None
+        slices = 0 if lora is None else ceil_div(lora.narrow.shape[1], 16)
+        loop = instance("Mainloop", *tile, isinstance(a, Tokens), b.packing, slices)
+        op, on, columns = instance(operation, rows.dtype, loop, *options), rows.scratch.gpu, tile.n_boxes // parts * BOX
+        if backend == "sm90":
+            kernel, geometry = instance("Sm90", op), Geometry(0, 384, shared_bytes=28 * _BOX_BYTES + 128, cluster=2)
         else:
-            depth, down = a.shape[1], size // (2 * BOX) + min(experts, size)  # at most
-        gathered = self._gathered and operation != "linear"
-        tile = tiles.choose(backend, operation, gathered, n, depth, parts)
-        threads, shared, resident, _ = _BLOCKS[backend]
-        pairs = (
-            min(resident * on.multiprocessors, down * ceil_div(n, tile.pieces // parts * BOX) + experts * splits) // 2
-        )
+            stage_bytes, columns = (2 + 2 * tile.n_boxes) * _BOX_BYTES, 2 * columns
+            stages = min(on.shared_bytes // stage_bytes, 4)
+            kernel, geometry = instance("Sm80", op, stages), Geometry(0, shared_bytes=stages * stage_bytes)
 
-        matrices = [_matrix(operand, mapped=backend == "sm90") for operand in (a, *others)]
-        pointers = (plan.offsets, plan.busiest, plan.order, plan.tokens, bias, weights, saved, dots)
-        fields = (
-            *chain(*matrices),
-            *_NO_MATRIX * (5 - len(matrices)),
-            *pointers,
-            experts,
-            size,
-            n,
-            splits,
-            independent,
-        )
-        return _kernel(backend, operation, a.dtype, tile, gathered, options)(
-            on, 2 * pairs, threads, *fields, shared=shared
-        )
+        if operation == "WeightGradient":
+            down = plan.num_experts * splits * ceil_div(a.shape[1], 2 * BOX)
+        else:
+            down = plan.size // (2 * BOX) + min(plan.num_experts, plan.size)  # at most
+        pairs = min(on.multiprocessors, down * ceil_div(n, columns) + plan.num_experts * splits) // 2
+        matrix = self._matrix
+        return launch(
+            f"gemm/{backend}.cuh",
+            kernel,
+            geometry._replace(blocks=2 * pairs),
+            a=matrix(rows),
+            b=matrix(None if packed else b.stored),
+            lora_a=matrix(lora and lora.narrow),
+            lora_b=matrix(lora and lora.factor),
+            out=[matrix(operand) for operand in (*out, None, None)[:3]],
+            packed=b.packed_matrix() if packed else {"codes": None, "scales": None, "height": 0, "width": 0},
+            offsets=plan.offsets, busiest=plan.busiest, tokens=plan.tokens, weights=plan.weights,
+            bias=bias, saved=saved, dots=dots,
+            experts=plan.num_experts, rows=plan.size, n=n, stacked=len(b.stored) > 1, splits=splits,
+            independent=independent,
+        )  # fmt: skip
+
+    def _matrix(self, operand: Buffer | Columns | None) -> dict[str, Any]:
+        """The fields of a Matrix. See WINDOW in sm90_ptx.cuh for its tensor map."""
+        if operand is None:
+            return {"tensor_map": TensorMap(), "data": None, "width": 0, "stride": 0}
+        whole, first, width = operand if isinstance(operand, Columns) else (operand, 0, operand.shape[-1])
+        address, stride = whole.address.ahead(2 * first), whole.shape[-1]
+        sizes = (width, _WINDOW, whole.size // stride + 1, _WINDOW + 1)
+        strides = (2 * stride, 2 * stride, 2**64 // _WINDOW - 2 * stride)
+        mapped = TensorMap(address, (sizes, strides, (BOX, BOX, 1, 1))) if self.backend == "sm90" else TensorMap()
+        return {"tensor_map": mapped, "data": address, "width": width, "stride": stride}
 
 
 def grouped_linear(
-    x: Buffer, weight: Buffer, bias: Buffer | None, offsets: Buffer, out: Buffer, transposed: bool, backend: str
+    x: Buffer, weight: Buffer, bias: Buffer | None, offsets: Buffer, out: Buffer, backend: str
 ) -> Launches:
-    return _over(offsets, x, backend).linear(x, weight, bias, out, transposed)
+    return _over(offsets, x, backend).linear(x, Weight.of(weight), out, bias)
 
 
 def grouped_weight_gradient(x: Buffer, y: Buffer, offsets: Buffer, out: Buffer, backend: str) -> Launches:
@@ -154,23 +190,4 @@ def grouped_weight_gradient(x: Buffer, y: Buffer, offsets: Buffer, out: Buffer, 
 
 
 def _over(offsets: Buffer, rows: Buffer, backend: str) -> Gemms:
-    return Gemms(backend, PlanAddresses(offsets.address), len(rows), len(offsets) - 1)
-
-
-@cache
-def _kernel(
-    backend: str, operation: str, dtype: torch.dtype, tile: tiles.Tile, gathered: bool, options: tuple[object, ...]
-) -> Kernel:
-    kernel = instance(
-        backend.title(), instance(_TEMPLATES[operation], dtype, instance("Tiling", *tile, gathered), *options)
-    )
-    return Kernel(f"{operation}_{backend}", f"gemm/{backend}.cuh", kernel, _LAYOUT, _BLOCKS[backend][3])
-
-
-def _matrix(operand: Buffer | Columns, mapped: bool) -> tuple[object, ...]:
-    """The fields of a Matrix. See WINDOW in sm90_ptx.cuh for its tensor map."""
-    whole, first, width = operand if isinstance(operand, Columns) else (operand, 0, operand.shape[-1])
-    address, stride = whole.address.ahead(2 * first), whole.shape[-1]
-    sizes = (width, _WINDOW, whole.size // stride + 1, _WINDOW + 1)
-    strides = (2 * stride, 2 * stride, 2**64 // _WINDOW - 2 * stride)
-    return TensorMap(address, (sizes, strides, (BOX, BOX, 1, 1))) if mapped else b"", address, width, stride
+    return Gemms(backend, PlanAddresses(len(rows), len(offsets) - 1, offsets.address))

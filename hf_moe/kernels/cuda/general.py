@@ -1,32 +1,27 @@
 """Launchers for csrc/general.cuh. Each fills `out`."""
 
-from functools import cache
+from ctypes import c_int64
 
-import torch
-
-from hf_moe.kernels.cuda.launch import Buffer, Kernel, Launches, ceil_div, instance
+from hf_moe.kernels.runtime.driver import Geometry
+from hf_moe.kernels.runtime.launch import Buffer, Launches, ceil_div, instance, launch
 
 _TILE = 64
 
 
-@cache
-def _linear(dtype: torch.dtype) -> Kernel:
-    return Kernel("general_linear", "general.cuh", instance("GeneralLinear", dtype), "5P3q4i")
-
-
-@cache
-def _weight_gradient(dtype: torch.dtype, out: torch.dtype) -> Kernel:
-    return Kernel("general_weight_gradient", "general.cuh", instance("GeneralWeightGradient", dtype, out), "4P3i")
-
-
-def linear(
-    x: Buffer, weight: Buffer, strides: tuple[int, ...], bias: Buffer | None, offsets: Buffer, out: Buffer
-) -> Launches:
-    blocks = (ceil_div(len(x), _TILE) + len(weight)) * ceil_div(weight.shape[1], _TILE)
-    return _linear(x.dtype)(x.gpu, blocks, 256, x, weight, bias, offsets, out, *strides, len(x), *weight.shape)
+def linear(x: Buffer, weight: Buffer, bias: Buffer | None, offsets: Buffer, out: Buffer) -> Launches:
+    (num_experts, n, depth), strides = weight.shape, map(c_int64, weight.strides)
+    return launch(
+        "general.cuh",
+        instance("GeneralLinear", x.dtype),
+        Geometry((ceil_div(len(x), _TILE) + num_experts) * ceil_div(n, _TILE)),
+        x=x, weight=weight, bias=bias, offsets=offsets, out=out,
+        **dict(zip(("expert_stride", "out_stride", "in_stride"), strides, strict=True)),
+        rows=len(x), experts=num_experts, n=n, depth=depth,
+    )  # fmt: skip
 
 
 def weight_gradient(a: Buffer, b: Buffer, offsets: Buffer, out: Buffer) -> Launches:
     num_experts, m, n = out.shape
-    blocks = num_experts * ceil_div(m, _TILE) * ceil_div(n, _TILE)
-    return _weight_gradient(a.dtype, out.dtype)(a.gpu, blocks, 256, a, b, offsets, out, len(a), m, n)
+    kernel = instance("GeneralWeightGradient", a.dtype, out.dtype)
+    geometry = Geometry(num_experts * ceil_div(m, _TILE) * ceil_div(n, _TILE))
+    return launch("general.cuh", kernel, geometry, a=a, b=b, offsets=offsets, out=out, rows=len(a), m=m, n=n)

@@ -1,105 +1,97 @@
 """Launches csrc/router.cuh and csrc/sort.cuh."""
 
-from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from hf_moe.kernels.cuda.driver import SMALL_SHARED_BYTES
-from hf_moe.kernels.cuda.launch import Buffer, Kernel, Launches, aligned, ceil_div, instance, submit
-from hf_moe.kernels.cuda.program import Pointer
+from hf_moe.kernels.runtime.driver import SMALL_SHARED_BYTES, Geometry
+from hf_moe.kernels.runtime.launch import Buffer, Launches, ceil_div, instance, launch, submit
+from hf_moe.kernels.runtime.params import Pointer
 
-MAX_EXPERTS = 4096  # three counters for each must fit in shared memory
+MAX_SORTED_EXPERTS = 4096  # three counters for each must fit in shared memory
 _SHARED_WORDS = SMALL_SHARED_BYTES // 4
 _SORTING_BLOCKS = 64
 _RECOUNT_UP_TO = 32768  # assignments that every block can count for itself, sooner than a launch could for all
 
-_TOP_K = Kernel("top_k", "router.cuh", "TopK", "5P4i")
-_TOP_K_GRADIENT = Kernel("top_k_gradient", "router.cuh", "TopKGradient", "5P4i")
-
-
-@cache
-def _sorting(kernel: str, dtype: torch.dtype) -> Kernel:
-    return Kernel(kernel.lower(), "sort.cuh", instance(kernel, dtype), "4P6i")
-
-
-@cache
-def _projection(*dtypes: torch.dtype) -> Kernel:
-    return Kernel("logits", "router.cuh", instance("Logits", *dtypes), "4P3i")
-
 
 class PlanAddresses(NamedTuple):
-    """Where the parts of a flat plan lie. Beside those of `Plan`: each row's token, and the experts by load."""
+    """Where the parts of a flat plan of `size` rows lie. Beside those of `Plan`: each row's token and routing weight,
+    and the experts by load."""
 
+    size: int
+    num_experts: int
     offsets: Pointer
-    order: Pointer | None = None
+    weights: Pointer | None = None
     rows: Pointer | None = None
     tokens: Pointer | None = None
     busiest: Pointer | None = None
 
     @classmethod
-    def of(cls, plan: Buffer, size: int, num_experts: int) -> "PlanAddresses":
+    def of(cls, plan: Buffer, size: int) -> "PlanAddresses":
+        num_experts = (len(plan) - 3 * size) // 2
         starts = (0, size, 2 * size, 3 * size, 3 * size + num_experts + 1)
-        order, rows, tokens, offsets, busiest = (plan.address.ahead(4 * start) for start in starts)
-        return cls(offsets, order, rows, tokens, busiest)
+        weights, rows, tokens, offsets, busiest = (plan.address.ahead(4 * start) for start in starts)
+        return cls(size, num_experts, offsets, weights, rows, tokens, busiest)
+
+
+def plan_length(size: int, num_experts: int) -> int:
+    return 3 * size + 2 * num_experts + 1
 
 
 def empty_plan(index: Tensor, num_experts: int) -> Tensor:
-    return index.new_empty(3 * index.numel() + 2 * num_experts + 1, dtype=torch.int32)
-
-
-def empty_histograms(index: Tensor, num_experts: int) -> Tensor | None:
-    """The scratch space that `rank` needs."""
-    if index.numel() <= _RECOUNT_UP_TO:
-        return None
-    return index.new_empty((_SORTING_BLOCKS, num_experts + 1), dtype=torch.int32)
+    return index.new_empty(plan_length(index.numel(), num_experts), dtype=torch.int32)
 
 
 def sort(index: Tensor, num_experts: int) -> Tensor:
-    """Return the flat plan that `PlanAddresses` describes."""
-    plan = empty_plan(index, num_experts)
-    submit(rank, index, empty_histograms(index, num_experts), plan, "Sort", num_experts)
+    """Return the flat plan that `PlanAddresses` describes, with each row's assignment in place of its weight."""
+    submit(rank, "Sort", index, None, plan := empty_plan(index, num_experts), num_experts)
     return plan
 
 
 def drop(index: Tensor, num_experts: int, capacity: int, device_capacity: Tensor | None, by_choice: bool) -> Tensor:
-    out, histograms = torch.empty_like(index), empty_histograms(index, num_experts)
-    submit(rank, index, histograms, out, "Drop", num_experts, capacity, device_capacity, by_choice)
+    submit(rank, "Drop", index, None, out := torch.empty_like(index), num_experts, capacity, device_capacity, by_choice)
     return out
 
 
 def rank(
-    index: Buffer,
-    histograms: Buffer | None,
-    out: Buffer,
     kernel: str,
+    index: Buffer,
+    weights: Buffer | None,
+    out: Buffer,
     num_experts: int,
     capacity: int = 0,
     device_capacity: Buffer | None = None,
     by_choice: bool = False,
 ) -> Launches:
-    on, size, buckets = index.gpu, index.size or 1, num_experts + 1
+    size, buckets = index.size or 1, num_experts + 1
     warps = min(32, _SHARED_WORDS // buckets - 2)
-    threads = 32 * warps
-    span = threads * ceil_div(size, _SORTING_BLOCKS * threads)
+    span = 32 * warps * ceil_div(size, _SORTING_BLOCKS * 32 * warps)
     blocks = ceil_div(size, span)
-    fields = (index, histograms, out, device_capacity, capacity, *index.shape, num_experts, span, by_choice)
-    yield from _sorting("Count", index.dtype)(
-        on, 0 if histograms is None else blocks, threads, *fields, shared=4 * buckets
-    )
-    yield from _sorting(kernel, index.dtype)(on, blocks, threads, *fields, shared=4 * (2 + warps) * buckets)
+    histograms = index.new(blocks, buckets, dtype=torch.int32) if size > _RECOUNT_UP_TO else None
+    for name, geometry in {
+        "Count": Geometry(0 if histograms is None else blocks, 32 * warps, shared_bytes=4 * buckets),
+        kernel: Geometry(blocks, 32 * warps, shared_bytes=4 * (2 + warps) * buckets),
+    }.items():
+        yield from launch(
+            "sort.cuh",
+            instance(name, index.dtype),
+            geometry,
+            index=index, weights=weights, histograms=histograms, out=out, capacity=device_capacity,
+            fixed_capacity=capacity, tokens=len(index), top_k=index.shape[1], experts=num_experts, span=span,
+            by_choice=by_choice,
+        )  # fmt: skip
 
 
 def logits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    out = x.new_empty((x.shape[0], weight.shape[0]), dtype=torch.float32)
-    submit(_logits, aligned(x), aligned(weight), bias, out)
+    submit(_logits, x, weight, bias, out := x.new_empty((x.shape[0], weight.shape[0]), dtype=torch.float32))
     return out
 
 
 def _logits(x: Buffer, weight: Buffer, bias: Buffer | None, out: Buffer) -> Launches:
-    kernel = _projection(x.dtype, weight.dtype)
-    return kernel(x.gpu, ceil_div(out.size, 4), 128, x, weight, bias, out, len(x), *weight.shape)
+    kernel, geometry = instance("Logits", x.dtype, weight.dtype), Geometry(ceil_div(out.size, 4), 128)
+    sizes = {"tokens": len(x), "experts": len(weight), "width": x.shape[1]}
+    return launch("router.cuh", kernel, geometry, x=x, weight=weight, bias=bias, out=out, **sizes)
 
 
 def top_k(logits: Tensor, k: int, normalize: bool, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -123,20 +115,29 @@ def _top_k(
     blocks: int,
     warps: int,
 ) -> Launches:
-    fields = (logits, mask, index, weights, totals, *logits.shape, index.shape[1], normalize)
-    return _TOP_K(logits.gpu, blocks, 32 * warps, *fields, shared=4 * warps * totals.shape[-1])
+    return launch(
+        "router.cuh",
+        "TopK",
+        Geometry(blocks, 32 * warps, shared_bytes=4 * warps * totals.shape[-1]),
+        logits=logits, mask=mask, index=index, weights=weights, totals=totals,
+        tokens=len(logits), experts=logits.shape[1], top_k=index.shape[1], normalize=normalize,
+    )  # fmt: skip
 
 
 def top_k_gradient(
     logits: Tensor, index: Tensor, d_weights: Tensor | None, d_totals: Tensor | None, normalize: bool
 ) -> Tensor:
-    d_logits = torch.empty_like(logits)
-    submit(_top_k_gradient, logits, index, d_weights, d_totals, d_logits, normalize)
+    submit(_top_k_gradient, logits, index, d_weights, d_totals, d_logits := torch.empty_like(logits), normalize)
     return d_logits
 
 
 def _top_k_gradient(
     logits: Buffer, index: Buffer, d_weights: Buffer | None, d_totals: Buffer | None, d_logits: Buffer, normalize: bool
 ) -> Launches:
-    fields = (logits, index, d_weights, d_totals, d_logits, *logits.shape, index.shape[1], normalize)
-    return _TOP_K_GRADIENT(logits.gpu, ceil_div(len(logits), 8), 256, *fields)
+    return launch(
+        "router.cuh",
+        "TopKGradient",
+        Geometry(ceil_div(len(logits), 8)),
+        logits=logits, index=index, d_weights=d_weights, d_totals=d_totals, d_logits=d_logits,
+        tokens=len(logits), experts=logits.shape[1], top_k=index.shape[1], normalize=normalize,
+    )  # fmt: skip

@@ -1,65 +1,74 @@
 """Launchers for csrc/rows.cuh. Each fills `out`."""
 
-from functools import cache
+from functools import partial
 
-from hf_moe.kernels.cuda.launch import Buffer, Kernel, Launches, ceil_div, instance
-from hf_moe.kernels.cuda.program import Pointer
+import torch
+
 from hf_moe.kernels.cuda.routing import PlanAddresses
+from hf_moe.kernels.runtime.driver import Geometry
+from hf_moe.kernels.runtime.launch import Buffer, Launches, ceil_div, instance, launch
+from hf_moe.kernels.runtime.params import Pointer
 
-_KERNELS = {
-    "scatter": ("Scatter", "3P3i"),
-    "gather": ("Gather", "4P3i"),
-    "sum_splits": ("SumSplits", "2P3i"),
-    "sum_rows": ("SumRows", "6P2i"),
-    "routing_gradient": ("RoutingGradient", "7P4i"),
-}
+_launch = partial(launch, "rows.cuh")
 
 
-@cache
-def _kernel(name: str, *arguments: object) -> Kernel:
-    template, layout = _KERNELS[name]
-    return Kernel(name, "rows.cuh", instance(template, *arguments), layout)
+def _vector(matrix: Buffer) -> int:
+    """How many numbers a thread moves at once."""
+    return 1 if matrix.shape[-1] % 8 else 8
 
 
-def _vector(tensor: Buffer) -> int:
-    return 1 if tensor.shape[1] % 8 else 8
+def _covering(matrix: Buffer) -> Geometry:
+    return Geometry(ceil_div(matrix.size, 256 * _vector(matrix)))
 
 
 def scatter(x: Buffer, rows: Buffer | Pointer | None, k: int, out: Buffer) -> Launches:
-    kernel, blocks = _kernel("scatter", x.dtype, out.dtype, _vector(x)), ceil_div(x.size, 256 * _vector(x))
-    return kernel(x.gpu, blocks, 256, x, rows, out, len(x), k, x.shape[1])
+    kernel = instance("Scatter", x.dtype, out.dtype, _vector(x))
+    return _launch(kernel, _covering(x), x=x, rows=rows, out=out, tokens=len(x), top_k=k, width=x.shape[1])
 
 
 def gather(y: Buffer, rows: Buffer | Pointer | None, weights: Buffer | None, k: int, out: Buffer) -> Launches:
-    kernel, blocks = _kernel("gather", y.dtype, out.dtype, _vector(y)), ceil_div(out.size, 256 * _vector(y))
-    return kernel(y.gpu, blocks, 256, y, rows, weights, out, len(out), k, y.shape[1])
+    kernel, (tokens, width) = instance("Gather", y.dtype, out.dtype, _vector(y)), out.shape
+    return _launch(
+        kernel, _covering(out), y=y, rows=rows, weights=weights, out=out, tokens=tokens, top_k=k, width=width
+    )
+
+
+def scale(y: Buffer, plan: PlanAddresses, out: Buffer) -> Launches:
+    """Each row times its routing weight."""
+    kernel = instance("ScaleRows", y.dtype)
+    return _launch(kernel, _covering(y), y=y, weights=plan.weights, out=out, rows=len(y), width=y.shape[1])
 
 
 def sum_splits(results: Buffer, out: Buffer) -> Launches:
-    fields = (results, out, len(out), len(results) // len(out), out.size // len(out))
-    return _kernel("sum_splits", out.dtype)(out.gpu, ceil_div(out.size, 256 * 8), 256, *fields)
+    sizes = {"experts": len(out), "splits": len(results) // len(out), "size": out.size // len(out)}
+    return _launch(instance("SumSplits", out.dtype), _covering(out), results=results, out=out, **sizes)
 
 
-def sum_rows(y: Buffer, offsets: Buffer | Pointer, out: Buffer) -> Launches:
-    """The sum of each expert's rows of `y`."""
-    return _sum(y, len(y), (offsets, None, None), None, out)
+def sum_groups(y: Buffer, offsets: Buffer, out: Buffer) -> Launches:
+    return sum_rows(y, PlanAddresses(len(y), len(out), offsets.address), out)
 
 
-def sum_tokens(y: Buffer, plan: PlanAddresses, weights: Buffer, out: Buffer) -> Launches:
-    """The weighted sum of each expert's tokens of `y`."""
-    return _sum(y, weights.size, (plan.offsets, plan.order, plan.tokens), weights, out)
-
-
-def _sum(y: Buffer, size: int, plan: tuple[object, ...], weights: Buffer | None, out: Buffer) -> Launches:
+def sum_rows(y: Buffer, plan: PlanAddresses, out: Buffer, routed: bool = False) -> Launches:
+    """The sum of each expert's rows of `y`. If `routed`, `y` holds tokens, and they count by their routing weights."""
     num_experts, width = out.shape
-    kernel = _kernel("sum_rows", y.dtype, out.dtype, _vector(y), weights is not None)
-    return kernel(y.gpu, num_experts * ceil_div(width, 8 * _vector(y)), 512, y, *plan, weights, out, size, width)
+    blocks = num_experts * ceil_div(width, 16 * _vector(y))
+    splits = 1 if width % 8 else min(ceil_div(1024, blocks), 16)  # enough to fill a large GPU twice
+    results = out if splits == 1 else out.new(num_experts * splits, width, dtype=torch.float32)
+    yield from _launch(
+        instance("SumRows", y.dtype, results.dtype, _vector(y), routed),
+        Geometry(blocks * splits),
+        y=y, offsets=plan.offsets, busiest=plan.busiest, tokens=plan.tokens, weights=plan.weights, out=results,
+        rows=plan.size, width=width, splits=splits,
+    )  # fmt: skip
+    if splits > 1:
+        yield from sum_splits(results, out)
 
 
-def routing_gradient(
-    dots: Buffer, plan: PlanAddresses, num_experts: int, dy: Buffer, bias: Buffer | None, out: Buffer
-) -> Launches:
-    parts, size = dots.shape
-    kernel = _kernel("routing_gradient", dy.dtype, (dy if bias is None else bias).dtype)
-    fields = (dots, plan.offsets, plan.order, plan.tokens, dy, bias, out, size, parts, num_experts, dy.shape[1])
-    return kernel(dy.gpu, ceil_div(size, 32), 256, *fields)
+def routing_gradient(dots: Buffer, plan: PlanAddresses, dy: Buffer, bias: Buffer | None, out: Buffer) -> Launches:
+    lanes = 4 if bias is None else 32
+    return _launch(
+        instance("RoutingGradient", dy.dtype, (dy if bias is None else bias).dtype, lanes),
+        Geometry(ceil_div(plan.size, 256 // lanes)),
+        dots=dots, offsets=plan.offsets, rows=plan.rows, dy=dy, bias=bias, out=out,
+        size=plan.size, top_k=out.shape[1], parts=dots.shape[1], experts=plan.num_experts, width=dy.shape[1],
+    )  # fmt: skip

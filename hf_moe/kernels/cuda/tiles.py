@@ -1,20 +1,21 @@
-"""How each GEMM is cut up and fed. The rules look at the widths alone, so a new token count never compiles anything."""
+"""How each GEMM is cut up and fed. Tiles depend on the widths alone, so a new token count seldom compiles anything."""
 
 from typing import NamedTuple
 
-from hf_moe.kernels.cuda.launch import ceil_div
+from hf_moe.kernels.runtime.launch import ceil_div
 
 BOX = 64
 
 
 class Tile(NamedTuple):
-    """128 rows by `pieces` boxes of 64 columns. With `slabs` 1, two warpgroups split a tile; with 2 they alternate."""
+    """128 rows by `n_boxes` of 64 columns. With `m_boxes` 1 two warpgroups cooperate on it; with 2 they ping-pong."""
 
-    slabs: int
-    pieces: int
+    m_boxes: int
+    n_boxes: int
 
 
-SPLIT_256, ALTERNATE_192, ALTERNATE_128 = HOPPER = (Tile(1, 4), Tile(2, 3), Tile(2, 2))
+COOPERATIVE_256, PINGPONG_192, PINGPONG_128 = HOPPER = (Tile(1, 4), Tile(2, 3), Tile(2, 2))
+THIN = Tile(2, 1)
 
 
 def gathers(backend: str, wide: int) -> bool:
@@ -25,27 +26,41 @@ def gathers(backend: str, wide: int) -> bool:
     return backend == "sm80" or wide < 1024
 
 
+def thin_gathers() -> bool:
+    return False
+
+
+def decodes(backend: str, rows_each: float) -> bool:
+    """Whether GEMMs should decode packed weights as they read them, or have them expanded first."""
+    return backend == "sm90" and rows_each <= 256
+
+
 def splits(num_experts: int, m: int, n: int) -> int:
     """Into how many runs of rows to cut a weight gradient (E, m, n), so that a small one still fills a large GPU."""
     count = num_experts * ceil_div(m, 2 * BOX) * ceil_div(n, 2 * BOX)
     return min(256 // count, 8) if count <= 64 else 1
 
 
-def fitting(operation: str, parts: int) -> tuple[Tile, ...]:
+def fitting(operation: str, parts: int, packed: bool) -> tuple[Tile, ...]:
     """The Hopper tiles that can hold an operation."""
-    if operation == "down_gradient":  # which needs the other registers for the pre-activation
-        return (ALTERNATE_128,)
-    return tuple(tile for tile in HOPPER if tile.pieces % parts == 0)
+    if operation == "DownGradient":  # which needs the other registers for the pre-activation
+        return (PINGPONG_128,)
+    # Decoding takes registers that the largest accumulator would need.
+    return tuple(tile for tile in HOPPER if tile.n_boxes % parts == 0 and not (packed and tile == PINGPONG_192))
 
 
-def choose(backend: str, operation: str, gathered: bool, n: int, depth: int, parts: int) -> Tile:
+def choose(backend: str, operation: str, gathered: bool, packed: bool, n: int, depth: int, parts: int) -> Tile:
     """The tile for an operation with `parts` * `n` columns of sums, each over `depth` terms, or 0 if that varies."""
+    if n <= BOX and operation in ("Linear", "WeightGradient") and not packed:
+        return THIN
     if backend == "sm80":
-        return ALTERNATE_128
+        return PINGPONG_128
     # Time for each box of results, as measured on an H200 in whole layers. A wider tile loads less, so it draws less
-    # power and runs at a higher clock. A split one idles the tensor cores as it finishes, which short sums cannot hide.
-    costs = {SPLIT_256: 1.04 if depth >= 2048 else 1.15, ALTERNATE_192: 1.0, ALTERNATE_128: 1.06}
+    # power and runs at a higher clock. Cooperating idles the tensor cores in the epilogue: short sums show that.
+    costs = {COOPERATIVE_256: 1.04 if depth >= 2048 else 1.15, PINGPONG_192: 1.0, PINGPONG_128: 1.06}
     if gathered:  # which costs the same for a tile of any width
-        costs = {SPLIT_256: 1.2, ALTERNATE_192: 1.22, ALTERNATE_128: 1.4}
+        costs = {COOPERATIVE_256: 1.2, PINGPONG_192: 1.22, PINGPONG_128: 1.4}
     boxes = ceil_div(n, BOX) * parts
-    return min(fitting(operation, parts), key=lambda tile: ceil_div(boxes, tile.pieces) * tile.pieces * costs[tile])
+    return min(
+        fitting(operation, parts, packed), key=lambda tile: ceil_div(boxes, tile.n_boxes) * tile.n_boxes * costs[tile]
+    )

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import hf_moe  # noqa: F401  (registers the implementation)
-from hf_moe.models.stock import experts_forward
+from hf_moe.experts.stock import experts_forward
 from tests.helpers import relative_error
 from tests.kernels.dry_run import dry_run
 
@@ -81,8 +81,7 @@ def test_which_kernels_run(name):
     experts = experts_of(build(name, "hf_moe")).bfloat16()
     with dry_run("sm90") as gpu:
         experts(torch.randn(200, 64).bfloat16(), torch.randint(4, (200, 2)), torch.rand(200, 2))
-    expected = ["linear", "linear"] if name == "gpt_oss" else ["up", "linear"]
-    assert [kernel.split("_")[2] for kernel in gpu.launched if kernel.endswith("sm90")] == expected
+    assert [kernel for kernel in gpu.launched if "sm90" in kernel] == ["hf_moe_sm90_up", "hf_moe_sm90_linear"]
 
 
 def test_a_modules_own_gate_and_norm_are_kept():

@@ -4,13 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from hf_moe.kernels import twins
 from hf_moe.kernels.backend import FLOATS, backend_for
-from hf_moe.kernels.checks import check_assignments, check_axes, check_floating, check_num_experts, check_shape
 from hf_moe.kernels.cuda import routing
-from hf_moe.kernels.opaque import opaque
+from hf_moe.kernels.ops.autograd import begin_backward, opaque, save
+from hf_moe.kernels.ops.checks import check_assignments, check_axes, check_floating, check_num_experts, check_shape
 from hf_moe.kernels.types import Plan
 
 _FEW_TOKENS = 64
@@ -102,16 +101,15 @@ class _TopK(torch.autograd.Function):
         ctx: Any, logits: Tensor, k: int, normalize: bool, mask: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         index, weights, totals = _top_k(logits, k, normalize, mask)
-        ctx.save_for_backward(logits, index)
+        save(ctx, logits, index)
         ctx.normalize = normalize
         if not torch.compiler.is_compiling():
             ctx.set_materialize_grads(False)
         return index, weights, totals
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, _: Any, d_weights: Tensor | None, d_totals: Tensor | None) -> tuple[Tensor | None, ...]:
-        logits, index = ctx.saved_tensors
+        logits, index = begin_backward(ctx)
         d_weights, d_totals = [d if d is None else d.contiguous() for d in (d_weights, d_totals)]
         return _top_k_gradient(logits, index, d_weights, d_totals, ctx.normalize), None, None, None
 

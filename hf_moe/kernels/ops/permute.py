@@ -4,14 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from hf_moe.kernels import twins
 from hf_moe.kernels.backend import FLOATS, backend_for
-from hf_moe.kernels.checks import check_axes, check_shape
 from hf_moe.kernels.cuda import rows as launchers
-from hf_moe.kernels.cuda.launch import aligned, submit
-from hf_moe.kernels.opaque import opaque
+from hf_moe.kernels.ops.autograd import begin_backward, opaque, save
+from hf_moe.kernels.ops.checks import check_axes, check_shape
+from hf_moe.kernels.runtime.launch import submit
 from hf_moe.kernels.types import Plan
 
 
@@ -38,25 +37,23 @@ def gather(rows: Tensor, plan: Plan, weights: Tensor | None = None) -> Tensor:
 class _Scatter(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, rows: Tensor) -> Tensor:
-        ctx.save_for_backward(rows)
+        save(ctx, rows)
         return _scatter(x.contiguous(), rows)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
-        return _gather(dy.contiguous(), ctx.saved_tensors[0], None), None
+        return _gather(dy.contiguous(), begin_backward(ctx)[0], None), None
 
 
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, y: Tensor, weights: Tensor | None, order: Tensor, rows: Tensor) -> Tensor:
-        ctx.save_for_backward(y if weights is not None and weights.requires_grad else None, weights, order, rows)
+        save(ctx, y if weights is not None and weights.requires_grad else None, weights, order, rows)
         return _gather(y.contiguous(), rows, weights)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
-        y, weights, order, rows = ctx.saved_tensors
+        y, weights, order, rows = begin_backward(ctx)
         dy, d_weights = _scatter(d_out.contiguous(), rows), None
         if y is not None:
             d_weights = (dy.float() * y).sum(1)[rows].where(rows >= 0, 0)
@@ -70,7 +67,7 @@ def _scatter_shapes(x: Tensor, rows: Tensor) -> Tensor:
 
 
 def _launch_scatter(x: Tensor, rows: Tensor) -> Tensor:
-    submit(launchers.scatter, aligned(x), rows, rows.shape[1], out := _scatter_shapes(x, rows))
+    submit(launchers.scatter, x, rows, rows.shape[1], out := _scatter_shapes(x, rows))
     return out
 
 
@@ -79,7 +76,7 @@ def _gather_shapes(y: Tensor, rows: Tensor, *_: object) -> Tensor:
 
 
 def _launch_gather(y: Tensor, rows: Tensor, weights: Tensor | None) -> Tensor:
-    submit(launchers.gather, aligned(y), rows, weights, rows.shape[1], out := _gather_shapes(y, rows))
+    submit(launchers.gather, y, rows, weights, rows.shape[1], out := _gather_shapes(y, rows))
     return out
 
 

@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
+from hf_moe.kernels.activations import ACTIVATIONS, Activation
 from hf_moe.kernels.backend import FLOATS, compute_dtype
-from hf_moe.kernels.cuda.routing import MAX_EXPERTS
-from hf_moe.kernels.twins import ACTIVATIONS
-from hf_moe.kernels.types import Activation
+from hf_moe.kernels.cuda.routing import MAX_SORTED_EXPERTS
+from hf_moe.kernels.packing import check_width, format_of, scales_shape
+from hf_moe.kernels.types import Packed, Projection
 
 MAX_ROWS = 2**30  # see WINDOW in sm90_ptx.cuh
 
@@ -23,9 +24,9 @@ def check_shape(name: str, tensor: Tensor | None, legend: str, shape: tuple[int,
         raise ValueError(f"{name} is on {tensor.device}, but the input is on {beside.device}. Move them to one device.")
 
 
-def check_axes(name: str, tensor: Tensor, legend: str) -> None:
+def check_axes(name: str, tensor: Tensor | Packed, legend: str) -> None:
     """`tensor` has one axis for each name in `legend`, such as "(T, H)"."""
-    if tensor.ndim != legend.count(" ") + 1:
+    if len(tensor.shape) != legend.count(" ") + 1:
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but must be {legend}.")
 
 
@@ -44,18 +45,38 @@ def check_assignments(index: Tensor, num_experts: int) -> None:
 
 
 def check_num_experts(num_experts: int) -> None:
-    if not 1 <= num_experts <= MAX_EXPERTS:
-        raise ValueError(f"One layer takes 1 to {MAX_EXPERTS} experts, not {num_experts}.")
+    if not 1 <= num_experts <= MAX_SORTED_EXPERTS:
+        raise ValueError(f"One layer takes 1 to {MAX_SORTED_EXPERTS} experts, not {num_experts}.")
 
 
 def check_activation(activation: Activation, wide: int, inner: int) -> None:
     """`activation` can take `wide` numbers to `inner`."""
-    if callable(activation):
+    if not isinstance(activation, str):
         return
     if activation not in ACTIVATIONS:
         raise ValueError(f"activation={activation!r} is unknown. Use one of {list(ACTIVATIONS)}, or a function.")
     if wide not in (inner, 2 * inner):
         raise ValueError(f"up makes {wide} numbers, but down takes {inner}. It must make as many, or twice if gated.")
+
+
+def check_projection(name: str, projection: Projection, legend: str, shape: tuple[int, int, int], x: Tensor) -> None:
+    """`projection` has this shape, (E, out, in), and is on the device of `x`."""
+    (weight, bias, adapter), (num_experts, height, width) = projection, shape
+    if isinstance(weight, Packed):
+        format = format_of(weight.codes.dtype, weight.scales.dtype)
+        check_width(width, format)
+        per_code = weight.shape[2] // weight.codes.shape[2]
+        check_shape(f"{name}'s codes", weight.codes, legend, (num_experts, height, width // per_code), x)
+        check_shape(f"{name}'s scales", weight.scales, "their shape", scales_shape(format, shape), x)
+    else:
+        shared = adapter is not None and weight.shape[0] == 1
+        check_shape(name, weight, legend, (1, height, width) if shared else shape, x)
+    if bias is not None:
+        check_shape(f"{name}_bias", bias, "(E, out)", (num_experts, height), x)
+    if adapter is not None:
+        rank = adapter.a.shape[1]
+        check_shape(f"{name}'s A", adapter.a, "(E, rank, in)", (num_experts, rank, width), x)
+        check_shape(f"{name}'s B", adapter.b, "(E, out, rank)", (num_experts, height, rank), x)
 
 
 def common_dtype(x: Tensor, *parameters: Tensor | None) -> torch.dtype:

@@ -4,15 +4,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from hf_moe.kernels import twins
 from hf_moe.kernels.backend import HALF, backend_for
-from hf_moe.kernels.checks import MAX_ROWS, check_axes, check_shape, common_dtype
 from hf_moe.kernels.cuda import gemm, general
-from hf_moe.kernels.cuda.launch import aligned, submit
-from hf_moe.kernels.cuda.rows import sum_rows
-from hf_moe.kernels.opaque import opaque
+from hf_moe.kernels.cuda.rows import sum_groups
+from hf_moe.kernels.ops.autograd import begin_backward, opaque, save
+from hf_moe.kernels.ops.checks import MAX_ROWS, check_axes, check_shape, common_dtype
+from hf_moe.kernels.runtime.launch import submit
 
 # Multiply-adds for each expert above which a cuBLAS call apiece, and the wait for the offsets, beat the general kernel.
 _CUBLAS_FROM = {2: 2**30, 4: 2**31}  # by bytes per number
@@ -44,14 +43,13 @@ class _GroupedMatmul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor, backend: str) -> Tensor:
         low = weight.to(x.dtype)
-        ctx.save_for_backward(x if weight.requires_grad else None, low if x.requires_grad else None, offsets)
+        save(ctx, x if weight.requires_grad else None, low if x.requires_grad else None, offsets)
         ctx.settings = backend, weight.dtype, weight.mT.is_contiguous(), bias is not None and bias.requires_grad
         return _linear(x, low, bias, offsets, backend)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight, offsets), (backend, dtype, transposed, biased) = ctx.saved_tensors, ctx.settings
+        (x, weight, offsets), (backend, dtype, transposed, biased) = begin_backward(ctx), ctx.settings
         dy, d_weight = dy.contiguous(), None
         dx = None if weight is None else _linear(dy, weight.mT, None, offsets, backend)
         if x is not None:  # laid out as the weight is, so that autograd need not copy it
@@ -79,11 +77,10 @@ def _launch_linear(x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tens
             return twins.grouped_matmul(x, weight, offsets, bias)
     out = x.new_zeros((len(x), weight.shape[1]))
     if way == "general":
-        submit(general.linear, x, weight, weight.stride(), bias, offsets, out)
+        submit(general.linear, x, weight, bias, offsets, out)
     else:
-        transposed = weight.mT.is_contiguous()
-        operands = map(aligned, (x, weight.mT if transposed else weight.contiguous(), bias))
-        submit(gemm.grouped_linear, *operands, offsets, out, transposed, backend)
+        weight = weight if weight.mT.is_contiguous() else weight.contiguous()
+        submit(gemm.grouped_linear, x, weight, bias, offsets, out, backend)
     return out
 
 
@@ -96,14 +93,14 @@ def _launch_outer(a: Tensor, b: Tensor, offsets: Tensor, dtype: torch.dtype, bac
     if way == "general":
         submit(general.weight_gradient, a, b, offsets, out)
     else:
-        submit(gemm.grouped_weight_gradient, aligned(a), aligned(b), offsets, out, backend)
+        submit(gemm.grouped_weight_gradient, a, b, offsets, out, backend)
     return out
 
 
 def _launch_sums(y: Tensor, offsets: Tensor, backend: str) -> Tensor:
     if backend == "torch":
         return torch.stack([group.sum(0, dtype=y.dtype) for group in twins.split(y, offsets)])
-    submit(sum_rows, aligned(y), offsets, out := _sums_shapes(y, offsets))
+    submit(sum_groups, y, offsets, out := _sums_shapes(y, offsets))
     return out
 
 

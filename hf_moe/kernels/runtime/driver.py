@@ -2,27 +2,24 @@
 
 import ctypes
 from collections.abc import Callable
-from functools import cache
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 
-from hf_moe.kernels.cuda import compiler
+from hf_moe.kernels.runtime import compiler
 
 SMALL_SHARED_BYTES = 64 * 1024  # every kernel may use this much; one that wants more must always want the same
 
 
 class Geometry(NamedTuple):
     blocks: int
-    layers: int
+    threads: int = 256
+    layers: int = 1
     """The grid's second axis."""
-    threads: int
-    shared_bytes: int
-    cluster: int
-
-
-def architecture(capability: tuple[int, int]) -> str:
-    return "sm_90a" if capability == (9, 0) else "sm_{}{}".format(*capability)
+    shared_bytes: int = 0
+    cluster: int = 1
 
 
 class Gpu:
@@ -32,29 +29,37 @@ class Gpu:
         compiler.nvrtc_version()  # explains what to install, if anything is missing
         from cuda.bindings import driver
 
-        properties = torch.cuda.get_device_properties(index)
+        properties: Any = torch.cuda.get_device_properties(index)
         self.api, self.index = driver, index
         self.capability = (properties.major, properties.minor)
         self.multiprocessors = properties.multi_processor_count
+        self.shared_bytes = properties.shared_memory_per_block_optin
+        self._functions: dict[compiler.Source, Any] = {}
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(index))))
         self._context_address = int(self._context)
 
     def stream(self) -> int:
         return torch._C._cuda_getCurrentRawStream(self.index)
 
-    def load(self, defines: dict[str, object], shared_bytes: int) -> Any:
-        api = self.api
-        module = self._call(api.cuModuleLoadData, compiler.cubin(defines, architecture(self.capability)))
-        function = self._call(api.cuModuleGetFunction, module, str(defines["NAME"]).encode())
-        if shared_bytes:
-            limit = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            self._call(api.cuFuncSetAttribute, function, limit, max(shared_bytes, SMALL_SHARED_BYTES))
-        return function
+    def load(self, shared_bytes: dict[compiler.Source, int]) -> None:
+        """Load these kernels, each for so much dynamic shared memory. Those that are new compile side by side."""
+        api, new = self.api, [source for source in shared_bytes if source not in self._functions]
+        if not new:
+            return
+        with ThreadPoolExecutor() as pool:
+            binaries = pool.map(partial(compiler.binary, architecture=compiler.architecture(self.capability)), new)
+        for source, binary in zip(new, binaries, strict=True):
+            module = self._call(api.cuModuleLoadData, binary)
+            function = self._call(api.cuModuleGetFunction, module, source.name.encode())
+            if shared_bytes[source]:
+                limit = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                self._call(api.cuFuncSetAttribute, function, limit, max(shared_bytes[source], SMALL_SHARED_BYTES))
+            self._functions[source] = function
 
-    def prepare(self, function: Any, geometry: Geometry, params: int) -> tuple[Any, ...]:
+    def prepare(self, source: compiler.Source, geometry: Geometry, params: int) -> tuple[Any, ...]:
         """A launch on the current stream, for `launch`. `params` is the address of a pointer to the parameters."""
         api, attributes = self.api, []
-        if self.capability >= (9, 0):  # see await_previous_kernel in common.cuh
+        if self.capability >= (9, 0):  # see await_previous_grid in common.cuh
             attributes.append(early := api.CUlaunchAttribute())
             early.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             early.value.programmaticStreamSerializationAllowed = 1
@@ -67,7 +72,7 @@ class Gpu:
         config.blockDimX, config.blockDimY, config.blockDimZ = geometry.threads, 1, 1
         config.sharedMemBytes, config.hStream = geometry.shared_bytes, api.CUstream(self.stream())
         config.attrs, config.numAttrs = attributes, len(attributes)
-        return config, function, params, 0
+        return config, self._functions[source], params, 0
 
     def launch(self, prepared: list[tuple[Any, ...]]) -> None:
         self._call_each(self.api.cuLaunchKernelEx, prepared)

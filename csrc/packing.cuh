@@ -1,0 +1,160 @@
+// Packed weights (E, height, width), laid out as hf_moe/kernels/packing.py describes, and their decoding.
+//
+// A format's object holds one run of 32 neighbouring weights of a row, which share a scale. decode() gives exactly the
+// float32 product of each code's value and that scale, rounded to T. Widths are multiples of the run.
+#pragma once
+#include "common.cuh"
+
+constexpr int RUN = 32;
+using Run = uint4[RUN / 8];
+
+struct PackedMatrix {
+  const unsigned char* codes;
+  const void* scales;
+  int height, width;
+
+  // `row` counts through all the experts.
+  template <int BITS> const uint4* at(int row, int column) const {
+    return reinterpret_cast<const uint4*>(codes + (u64(row) * u32(width) + u32(column)) / (8 / BITS));
+  }
+
+  template <class Scale, int BLOCK> Scale row_scale(int row, int column) const {
+    return __ldg(static_cast<const Scale*>(scales) + (u64(row) * (u32(width) / BLOCK) + u32(column) / BLOCK));
+  }
+};
+
+struct Unpacked {};
+
+// Eight scaled values, with their low and high bytes apart, so that one permute looks up four of either.
+template <class T> struct Table {
+  u32 low[2], high[2];
+
+  Table(const float (&values)[8], float scale) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float* const four = values + 4 * i;
+      const u32 first = pack<T>(four[0] * scale, four[1] * scale), second = pack<T>(four[2] * scale, four[3] * scale);
+      low[i] = permute(first, second, 0x6420), high[i] = permute(first, second, 0x7531);
+    }
+  }
+
+  // The low bytes, and the high ones, for the four indexes in the low nibbles of `indexes`.
+  uint2 operator[](u32 indexes) const { return {permute(low[0], low[1], indexes), permute(high[0], high[1], indexes)}; }
+};
+
+// Decodes 4-bit codes. `look_up` takes the low three bits of four of them, and a byte filled with each one's top bit.
+template <bool LOW_NIBBLE_FIRST, class LookUp> inline void decode_nibbles(uint4 codes, Run& run, LookUp look_up) {
+  constexpr u32 FIRST = LOW_NIBBLE_FIRST ? 0x5140 : 0x4051, SECOND = FIRST + 0x2222;
+  const u32 words[] = {codes.x, codes.y, codes.z, codes.w};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const u32 indexes = words[i] & 0x77777777, raised = words[i] << 4;
+    const uint2 a = look_up(indexes, permute(raised, words[i], 0xd9c8));
+    const uint2 b = look_up(indexes >> 16, permute(raised, words[i], 0xfbea));
+    run[i] = {permute(a.x, a.y, FIRST), permute(a.x, a.y, SECOND), permute(b.x, b.y, FIRST), permute(b.x, b.y, SECOND)};
+  }
+}
+
+struct Nf4 {
+  static constexpr int BITS = 4;
+  uint4 codes;
+  float scale;
+
+  static Nf4 load(const PackedMatrix& from, int, int row, int column) {
+    return {__ldg(from.at<BITS>(row, column)), from.row_scale<float, 64>(row, column)};
+  }
+
+  template <class T> void decode(Run& run) const {
+    const Table<T> lower({-1.f, -0.6961928009986877f, -0.5250730514526367f, -0.39491748809814453f,
+                          -0.28444138169288635f, -0.18477343022823334f, -0.09105003625154495f, 0.f}, scale);
+    const Table<T> upper({0.07958029955625534f, 0.16093020141124725f, 0.24611230194568634f, 0.33791524171829224f,
+                          0.44070982933044434f, 0.5626170039176941f, 0.7229568362236023f, 1.f}, scale);
+    decode_nibbles<false>(codes, run, [&](u32 indexes, u32 top) {
+      const uint2 a = lower[indexes], b = upper[indexes];
+      return uint2{choose_bits(top, b.x, a.x), choose_bits(top, b.y, a.y)};
+    });
+  }
+};
+
+struct Mxfp4 {
+  static constexpr int BITS = 4;
+  uint4 codes;
+  u32 exponent;
+
+  static Mxfp4 load(const PackedMatrix& from, int, int row, int column) {
+    return {__ldg(from.at<BITS>(row, column)), from.row_scale<unsigned char, 32>(row, column)};
+  }
+
+  template <class T> void decode(Run& run) const {
+    const float scale = __uint_as_float(max(exponent << 23, 1u << 22));  // the least, 2^-127, is subnormal
+    const Table<T> magnitudes({0.f, 0.5f, 1.f, 1.5f, 2.f, 3.f, 4.f, 6.f}, scale);
+    decode_nibbles<true>(codes, run, [&](u32 indexes, u32 sign) {
+      const uint2 bytes = magnitudes[indexes];
+      return uint2{bytes.x, bytes.y | (sign & 0x80808080)};
+    });
+  }
+};
+
+struct Fp8 {
+  static constexpr int BITS = 8, BLOCK = 128;
+  uint4 codes[2];
+  float scale;
+
+  static Fp8 load(const PackedMatrix& from, int expert, int row, int column) {
+    const int block_row = expert * ceil_div(from.height, BLOCK) + u32(row - expert * from.height) / BLOCK;
+    const float* const scales = static_cast<const float*>(from.scales) + block_row * ceil_div(from.width, BLOCK);
+    const uint4* const codes = from.at<BITS>(row, column);
+    return {{__ldg(codes), __ldg(codes + 1)}, __ldg(scales + u32(column) / BLOCK)};
+  }
+
+  template <class T> u32 decode_pair(unsigned short pair) const {
+    u32 halves;
+#if __CUDA_ARCH__ >= 890
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+    const float2 values = unpack<fp16>(halves);
+#else
+    halves = permute(pair, 0, 0x1404);  // moved into fp16's fields, a code is worth 2^-8 of its value
+    const float2 small = unpack<fp16>((halves & 0x80008000) | (halves >> 1 & 0x3f803f80));
+    const float2 values = {small.x * 256.f, small.y * 256.f};
+#endif
+    return pack<T>(values.x * scale, values.y * scale);
+  }
+
+  template <class T> void decode(Run& run) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const u32 a = i % 2 ? codes[i / 2].z : codes[i / 2].x, b = i % 2 ? codes[i / 2].w : codes[i / 2].y;
+      run[i] = {decode_pair<T>(a), decode_pair<T>(a >> 16), decode_pair<T>(b), decode_pair<T>(b >> 16)};
+    }
+  }
+};
+
+// out = the whole of `weight`, decoded. Each warp trades its runs through shared memory, to store whole lines.
+template <class T, class Format> struct Dequantize {
+  struct Params {
+    PackedMatrix weight;
+    uint4* out;
+    int experts;
+  };
+  static constexpr int THREADS = 256, BLOCKS_PER_SM = 6;
+
+  static void run(const Params& p) {
+    __shared__ uint4 traded[THREADS / 32][128];
+    grid_dependency_sync();
+    const u32 across = p.weight.width / RUN, runs = p.weight.height * across, index = blockIdx.x * THREADS + threadIdx.x;
+    const int expert = blockIdx.y, lane = lane_id();
+    uint4* const own = traded[threadIdx.x / 32];
+    if (index < runs) {
+      Run run;
+      const int row = expert * p.weight.height + index / across;
+      Format::load(p.weight, expert, row, index % across * RUN).template decode<T>(run);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) own[4 * lane + (i ^ lane / 2 % 4)] = run[i];
+    }
+    __syncwarp();
+    uint4* const out = p.out + 4 * (u64(expert) * runs + index - lane);
+#pragma unroll
+    for (int at = lane; at < 128; at += 32)
+      if (index - lane + at / 4 < runs) out[at] = own[at ^ at / 8 % 4];
+  }
+};

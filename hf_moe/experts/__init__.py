@@ -1,0 +1,1 @@
+"""Our kernels under other libraries' modules: Transformers' experts, and PEFT's adapters on them."""

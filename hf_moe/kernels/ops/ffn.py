@@ -1,0 +1,141 @@
+"""Feed-forward experts, from tokens and their routing to the mixed output."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_moe.kernels.activations import Activation, activate, formula_of
+from hf_moe.kernels.backend import FLOATS, HALF, backend_for
+from hf_moe.kernels.cuda.ffn import Settings
+from hf_moe.kernels.ops import fused
+from hf_moe.kernels.ops.autograd import opaque
+from hf_moe.kernels.ops.checks import (
+    check_activation,
+    check_assignments,
+    check_axes,
+    check_projection,
+    check_shape,
+    common_dtype,
+)
+from hf_moe.kernels.ops.grouped import grouped_matmul
+from hf_moe.kernels.ops.permute import gather, scatter
+from hf_moe.kernels.ops.routing import sort_by_expert
+from hf_moe.kernels.packing import unpack
+from hf_moe.kernels.types import Packed, Projection
+
+
+def feed_forward(
+    x: Tensor, index: Tensor, weights: Tensor, up: Projection, down: Projection, activation: Activation
+) -> Tensor:
+    """Return, in the dtype of `x` (T, H), the sum over j of `weights[t, j]` times expert `index[t, j]` of `x[t]`.
+
+    `down` is (E, H, I). `up` is (E, I, H), or (E, 2I, H) for gated experts. `activation` is one of `ACTIVATIONS`, for
+    which the gate comes first, or a function from the whole pre-activation to (rows, I). An index outside [0, E) is
+    skipped. Follows autocast.
+    """
+    _check(x, index, weights, up, down, activation)
+    plain = [t for t in (up.weight, up.bias, down.weight, down.bias) if isinstance(t, Tensor)]
+    backend, dtype = backend_for(x), common_dtype(x, *plain)
+    (tokens, k), (_, hidden, inner), num_experts = index.shape, down.weight.shape, down.num_experts
+    formula = formula_of(activation, up.weight.shape[1] > inner)
+    if (
+        backend != "torch"
+        and tokens
+        and formula
+        and not why_unfused(dtype, hidden, inner)
+        and _fits(up)
+        and _fits(down)
+    ):
+        up_scale, down_scale = (0.0 if p.adapter is None else float(p.adapter.scale) for p in (up, down))
+        settings = Settings(formula, dtype, backend, k, up_scale, down_scale)
+        return fused.run(settings, x, index, weights, up.tensors() + down.tensors(), num_experts)
+
+    plan = sort_by_expert(index, num_experts)
+    h = _project(scatter(x, plan), up, plan.offsets, dtype)
+    return gather(_project(activate(h, activation, inner), down, plan.offsets, dtype), plan, weights).to(x.dtype)
+
+
+def expert_ffn(
+    x: Tensor,
+    index: Tensor,
+    weights: Tensor,
+    up: Tensor,
+    down: Tensor,
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    *,
+    activation: Activation,
+) -> Tensor:
+    """`feed_forward`, for projections that are bare tensors."""
+    return feed_forward(x, index, weights, Projection(up, up_bias), Projection(down, down_bias), activation)
+
+
+def why_unfused(dtype: torch.dtype, hidden: int, inner: int) -> str | None:
+    """What keeps experts of this kind off the fused tensor-core kernels, if anything."""
+    if dtype not in HALF:
+        return "tensor cores take bfloat16 or float16, stored so or under autocast"
+    if hidden % 8 or inner % 8:
+        return "both widths must be multiples of 8"
+    return None
+
+
+def _fits(projection: Projection) -> bool:
+    """The fused kernels take no factor in float64, and have no gradient for a weight that the experts share."""
+    weight, _, adapter = projection
+    if adapter is None:
+        return True
+    trains_shared = isinstance(weight, Tensor) and weight.requires_grad and weight.shape[0] != adapter.a.shape[0]
+    return adapter.a.dtype in FLOATS and adapter.b.dtype in FLOATS and not trains_shared
+
+
+def _check(x: Tensor, index: Tensor, weights: Tensor, up: Projection, down: Projection, activation: Activation) -> None:
+    check_axes("x", x, "(T, H)")
+    check_axes("up", up.weight, "(E, I, H)")
+    check_axes("down", down.weight, "(E, H, I)")
+    (tokens, hidden), num_experts, wide, inner = x.shape, down.num_experts, up.weight.shape[1], down.weight.shape[2]
+    check_assignments(index, num_experts)
+    check_activation(activation, wide, inner)
+    check_shape("index", index, "(T, k)", (tokens, index.shape[1]), x)
+    check_shape("weights", weights, "(T, k)", index.shape, x)
+    check_projection("up", up, "(E, I or 2I, H)", (num_experts, wide, hidden), x)
+    check_projection("down", down, "(E, H, I)", (num_experts, hidden, inner), x)
+
+
+def _project(rows: Tensor, projection: Projection, offsets: Tensor, dtype: torch.dtype) -> Tensor:
+    weight, bias, adapter = projection
+    if isinstance(weight, Packed):
+        y = _PackedMatmul.apply(rows.to(dtype), *weight, offsets)
+        if bias is not None:  # as a product, since nothing else here knows each row's expert
+            y = y + grouped_matmul(y.new_ones((y.shape[0], 1)), bias[..., None].to(dtype), offsets)
+    elif weight.shape[0] == projection.num_experts:
+        y = grouped_matmul(rows, weight, offsets, bias)
+    else:
+        y = grouped_matmul(rows, weight.expand(projection.num_experts, -1, -1), offsets, bias)
+    if adapter is not None:
+        narrow = grouped_matmul(rows.to(dtype), adapter.a.to(dtype), offsets)
+        y = y.add(grouped_matmul(narrow, adapter.b.to(dtype), offsets), alpha=adapter.scale)
+    return y
+
+
+class _PackedMatmul(torch.autograd.Function):
+    """Expands the weight again in backward, so that no layer keeps its own expanded."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, codes: Tensor, scales: Tensor, offsets: Tensor) -> Tensor:
+        ctx.save_for_backward(codes, scales, offsets)
+        return grouped_matmul(rows, _unpack(codes, scales, rows.dtype), offsets)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        codes, scales, offsets = ctx.saved_tensors
+        return grouped_matmul(dy, _unpack(codes, scales, dy.dtype).mT, offsets), None, None, None
+
+
+def _launch_unpack(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    return unpack(Packed(codes, scales), dtype)
+
+
+_unpack = opaque(
+    "unpack", _launch_unpack, lambda codes, scales, dtype: codes.new_empty(Packed(codes, scales).shape, dtype=dtype)
+)

@@ -1,0 +1,123 @@
+"""Experts that are transposed, adapted or packed, against a loop over the weights that those stand for."""
+
+import pytest
+import torch
+
+from hf_moe.kernels.cuda import tiles
+from hf_moe.kernels.packing import FORMATS
+from tests.kernels.cases import TOLERANCE, assert_identical, assert_near, check, interleaved, make
+from tests.kernels.dry_run import dry_run
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+KINDS = {
+    "swiglu": {},
+    "gelu-bias": {"gated": False, "bias": True},
+    "gpt-oss": {"activation": interleaved, "bias": True},
+}
+kinds = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+formats = pytest.mark.parametrize("format", FORMATS)
+SLACK = 0.01 / TOLERANCE[BF16]  # LoRA's narrow activations are rounded too
+
+
+def lora(case, *arguments, **settings):
+    return case.freeze("up", "down").adapt(*arguments, **settings)
+
+
+@kinds
+@pytest.mark.parametrize("sizes", [{"tokens": 3}, {"hidden": 200, "inner": 328}], ids=str)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_layouts(anywhere, kind, sizes, transposed):
+    case = make(anywhere, BF16, **sizes, **kind)
+    check(case.transpose() if transposed else case, BF16)
+
+
+@kinds
+@pytest.mark.parametrize("sizes", [{"tokens": 3}, {}, {"hidden": 200, "inner": 328, "experts": 70}], ids=str)
+def test_lora(anywhere, kind, sizes):
+    check(lora(make(anywhere, BF16, **sizes, **kind)), BF16, SLACK)
+
+
+@pytest.mark.parametrize("rank", [1, 4, 24, 65, 256])
+@pytest.mark.parametrize("tokens", [3, 300])
+def test_any_rank(anywhere, rank, tokens):
+    check(lora(make(anywhere, BF16, tokens), rank), BF16, SLACK)
+
+
+@pytest.mark.parametrize("name", ["up", "down"])
+@pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
+def test_one_adapter_in_the_experts_dtype(anywhere, name, dtype):
+    check(lora(make(anywhere, dtype), names=[name], dtype=dtype), dtype, SLACK)
+
+
+@pytest.mark.parametrize("frozen", [(), ("up_a", "down_a"), ("up_b", "down_b", "x"), ("up", "down_a")], ids=str)
+def test_adapters_beside_weights_that_train(anywhere, frozen):
+    check(make(anywhere, BF16, activation=interleaved).transpose().adapt().freeze(*frozen), BF16, SLACK)
+
+
+def test_adapters_with_skipped_assignments_and_idle_experts(anywhere):
+    case = lora(make(anywhere, BF16))
+    case.index = torch.tensor([-1, 1, 1, 4], device=anywhere)[case.index]
+    check(case, BF16, SLACK)
+
+
+def test_float32_tokens_and_adapters_under_autocast(gpu):
+    case = lora(make(gpu, FP32))
+    with torch.autocast(gpu, BF16):
+        actual = case.run()
+    assert_near(actual, case.expected(), SLACK * TOLERANCE[BF16])
+
+
+@formats
+@pytest.mark.parametrize("kind", ["swiglu", "gpt-oss"])
+@pytest.mark.parametrize("tokens", [3, 300])
+def test_packed(anywhere, format, kind, tokens):
+    check(make(anywhere, BF16, tokens, hidden=320, **KINDS[kind]).pack(format).adapt(), BF16, SLACK)
+
+
+@formats
+@pytest.mark.parametrize("dtype", [FP16, FP32], ids=str)
+def test_packed_in_other_dtypes(anywhere, format, dtype):
+    check(make(anywhere, dtype).pack(format), dtype)
+
+
+@formats
+@pytest.mark.parametrize("tokens", [3, 300, 5000])
+def test_the_kernels_decode_as_the_twin_does_bit_for_bit(gpu, format, tokens):
+    case = make(gpu, BF16, tokens, hidden=320, inner=576).pack(format)
+    packed = case.run()
+    case.packed = {}
+    assert_identical(packed, case.run())
+
+
+@pytest.mark.parametrize("format", [None, *FORMATS])
+def test_many_waves_repeat_bit_for_bit(gpu, format, monkeypatch):
+    if tiles.decodes("sm90", 1):
+        monkeypatch.setattr(tiles, "decodes", lambda backend, *_: backend == "sm90")
+    case = make(gpu, BF16, tokens=9001, hidden=1088, inner=448, experts=37, k=3)
+    case = lora(case.pack(format) if format else case)
+    check(case, BF16, SLACK)
+    first = case.run()
+    for _ in range(10):
+        assert_identical(case.run(), first)
+
+
+def test_lora_costs_no_gradient_of_a_frozen_weight():
+    with dry_run("sm90") as gpu:
+        lora(make("cpu", BF16)).run()
+    sums = [source.kernel for source in gpu.loaded if "WeightGradient" in source.kernel]
+    assert sums and all("Mainloop<2,1," in kernel for kernel in sums)
+
+
+@formats
+def test_backward_keeps_no_expanded_weight(anywhere, format):
+    case, saved = make(anywhere, BF16, tokens=8).pack(format), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        case.forward()
+    assert max(tensor.numel() for tensor in saved if tensor.is_floating_point()) < case.leaves["down"].numel() / 8
+
+
+def test_a_wrong_adapter_is_named():
+    case = lora(make("cpu", FP32))
+    case.leaves["down_b"] = case.leaves["down_b"][..., :8]
+    with pytest.raises(ValueError, match=r"down's B has shape \(4, 128, 8\).*\(4, 128, 16\)"):
+        case.forward()
