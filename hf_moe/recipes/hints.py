@@ -17,6 +17,7 @@ ELSEWHERE = {
     "eval_dataset_name": "eval_data eval_dataset eval_file validation_file",
     "eval_strategy": "evaluation_strategy",
     "expert_parallel_size": "ep ep_size",
+    "expert_quantization": "bnb_4bit_quant_type load_in_8bit quantization quantization_config",
     "gradient_accumulation_steps": "grad_accum",
     "hub_token": "push_to_hub_token token",
     "include_num_input_tokens_seen": "include_tokens_per_second",
@@ -51,7 +52,9 @@ ELSEWHERE = {
 _OURS = {theirs: ours for ours, names in ELSEWHERE.items() for theirs in names.split()}
 _NEEDLESS = {
     "assistant_only_loss": "Only the assistant's turns of a chat are learned, always.",
+    "bnb_4bit_compute_dtype": "Packed weights are expanded to the model's dtype.",
     "completion_only_loss": "Only the completion after a prompt is learned, always.",
+    "lora_task_type": "An adapter is always for a causal language model.",
     "output_router_logits": "The routers' loss needs no such switch. Its weight is load_balancing_coef.",
     "save_safetensors": "Weights are always saved as safetensors.",
     "trust_remote_code": "Code that comes with a model is never run.",

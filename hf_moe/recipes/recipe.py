@@ -12,7 +12,7 @@ from transformers import TrainingArguments
 from hf_moe.config import MoEConfig, check_integer, check_number
 from hf_moe.folders import write_text
 from hf_moe.recipes.presets import find, moe_values
-from hf_moe.recipes.settings import GROUPS, DataSettings, ModelSettings, ParallelSettings, RunSettings
+from hf_moe.recipes.settings import GROUPS, AdapterSettings, DataSettings, ModelSettings, ParallelSettings, RunSettings
 from hf_moe.recipes.values import coerce_all, read_mapping
 
 RECIPE_VERSION = 1
@@ -46,6 +46,7 @@ _COUNTS = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradien
 @dataclass(frozen=True)
 class Recipe:
     model: ModelSettings
+    adapter: AdapterSettings
     data: DataSettings
     parallel: ParallelSettings
     run: RunSettings
@@ -61,13 +62,24 @@ class Recipe:
         """The run's seed is the MoE's too, unless that has its own."""
         return MoEConfig.from_dict({"seed": self.trainer.get("seed", MoEConfig.seed)} | self.moe)
 
+    @property
+    def dtype(self) -> str:
+        """That of the weights, for `from_pretrained`."""
+        return self.model.dtype or self._usual_dtype
+
+    @property
+    def _usual_dtype(self) -> str:
+        return "auto" if self.adapter.use_peft else "float32"
+
     def to_dict(self) -> dict[str, Any]:
         """The settings that repeat this run, less its secret and the choices about earlier runs."""
         values: dict[str, Any] = {"recipe_version": RECIPE_VERSION}
-        for group in (self.model, self.data, self.parallel, self.run):
+        for group in (self.model, self.adapter, self.data, self.parallel, self.run):
             values |= {f.name: getattr(group, f.name) for f in dataclasses.fields(group) if _is_set(group, f)}
         for key in ("hub_token", "overwrite", "resume_from_checkpoint", "allow_new_data", "dry_run"):
             values.pop(key, None)
+        if self.dtype == self._usual_dtype:
+            values.pop("dtype", None)
         first_names = {new: old for old, new in _RENAMED.items()}  # the same on every Transformers
         return values | {first_names.get(key, key): value for key, value in self.trainer.items()} | {"moe": self.moe}
 
@@ -155,7 +167,10 @@ def _check(recipe: Recipe) -> None:
         raise ValueError("max_steps must be at least 1, or -1 to count epochs. To convert alone, use `hf-moe convert`.")
     if recipe.data.dataset_streaming and trainer.get("max_steps", -1) < 0:
         raise ValueError("dataset_streaming needs max_steps, since a stream has no known length.")
-    if recipe.model.dtype == "float16" and trainer.get("fp16"):
+    if recipe.dtype == "float16" and trainer.get("fp16") and not recipe.adapter.use_peft:
         raise ValueError("fp16 scales the gradients of float32 weights, but dtype is float16. Remove dtype.")
+    if recipe.adapter.use_peft and (recipe.run.save_trained_only or recipe.moe.get("freeze_dense")):
+        key = "save_trained_only" if recipe.run.save_trained_only else "freeze_dense"
+        raise ValueError(f"{key} cannot apply with use_peft, which trains and saves only the adapter. Remove one.")
     if recipe.run.overwrite and recipe.run.resume_from_checkpoint:
         raise ValueError("overwrite removes the checkpoints that resume_from_checkpoint needs. Choose one.")

@@ -1,10 +1,13 @@
 """The recipe keys that are ours. The others are the fields of MoEConfig and of TrainingArguments."""
 
-from dataclasses import MISSING, dataclass
+from collections.abc import Sequence
+from dataclasses import MISSING, dataclass, fields
 from typing import Literal
 
-from hf_moe.config import check_number
+from hf_moe.config import check_integer, check_number
 from hf_moe.data.settings import DataSettings, setting
+
+Names = Sequence[str] | str | None
 
 
 @dataclass(frozen=True)
@@ -13,11 +16,38 @@ class ModelSettings:
 
     model_name_or_path: str = setting("a dense model to convert, or an MoE to train on: a Hub id or a folder", MISSING)
     model_revision: str | None = setting("the model's branch, tag or commit on the Hub")
-    dtype: Literal["float32", "bfloat16", "float16"] = setting(
-        "of the weights; small updates round away in 16 bits", "float32"
+    dtype: Literal["float32", "bfloat16", "float16", "auto"] | None = setting(
+        "of the weights; by default float32, as small updates round away in 16 bits, and the checkpoint's with use_peft"
     )
     attn_implementation: str | None = setting("Transformers' attention, such as sdpa or flash_attention_2")
     chat_template_path: str | None = setting("a Jinja file, or a model whose chat template to use")
+
+
+@dataclass(frozen=True)
+class AdapterSettings:
+    """LoRA"""
+
+    use_peft: bool = setting("train a LoRA adapter, and leave the model as it is", False)
+    lora_r: int = setting("the adapter's rank", 16)
+    lora_alpha: float = setting("its output is scaled by lora_alpha / lora_r", 32)
+    lora_dropout: float = setting("on its input; only for an adapter that leaves out the experts", 0.0)
+    use_rslora: bool = setting("scale by lora_alpha over the square root of lora_r", False)
+    lora_target_modules: Names = setting("the linear layers to adapt; by default attention's")
+    lora_target_parameters: Names = setting("the stacked weights to adapt; by default the experts'")
+    lora_modules_to_save: Names = setting("modules to train whole, and to save with the adapter")
+    expert_quantization: Literal["nf4", "mxfp4", "fp8"] | None = setting("pack the frozen experts: nf4, mxfp4 or fp8")
+    load_in_4bit: bool = setting("pack the experts, and with bitsandbytes the other linear layers too", False)
+
+    def __post_init__(self) -> None:
+        check_integer("lora_r", self.lora_r, 1)
+        check_number("lora_alpha", self.lora_alpha, positive=True)
+        if not 0 <= self.lora_dropout < 1:
+            raise ValueError(f"lora_dropout={self.lora_dropout} must be at least 0 and below 1.")
+        for field in fields(self):
+            if not self.use_peft and getattr(self, field.name) != field.default:
+                raise ValueError(f"{field.name} applies only where an adapter is trained. Set use_peft, or remove it.")
+        if self.load_in_4bit and self.expert_quantization == "fp8":
+            raise ValueError("load_in_4bit asks for experts in 4 bits, and expert_quantization=fp8 for 8. Keep one.")
 
 
 @dataclass(frozen=True)
@@ -52,4 +82,10 @@ class RunSettings:
             check_number("router_learning_rate", self.router_learning_rate)
 
 
-GROUPS = {"model": ModelSettings, "data": DataSettings, "parallel": ParallelSettings, "run": RunSettings}
+GROUPS = {
+    "model": ModelSettings,
+    "adapter": AdapterSettings,
+    "data": DataSettings,
+    "parallel": ParallelSettings,
+    "run": RunSettings,
+}

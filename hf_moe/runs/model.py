@@ -8,10 +8,13 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedTokenizerBase
 
 from hf_moe.checkpoints import loading
-from hf_moe.config import MoEConfig
 from hf_moe.data.decoding import open_text
+from hf_moe.modeling.prepare import prepare_moe
 from hf_moe.recipes.recipe import Recipe
 from hf_moe.recipes.settings import ModelSettings
+from hf_moe.runs.adapter import add_adapter
+from hf_moe.sharding import shard_experts
+from hf_moe.sites import find_moe, require_moe
 from hf_moe.surgery.convert import convert_to_moe
 from hf_moe.upcycling.families import family_of
 
@@ -19,27 +22,50 @@ from hf_moe.upcycling.families import family_of
 _ADJUSTABLE = ("load_balancing_coef", "z_loss_coef", "freeze_dense")
 
 
-def load_model(recipe: Recipe, config: PreTrainedConfig, sharding: dict[str, Any]) -> Any:
-    """The model that `recipe` trains. `config` is that of its checkpoint, and `sharding` has its layout."""
-    settings, moe = recipe.model, _conversion(recipe, config)
-    options = {
-        "revision": settings.model_revision,
-        "dtype": getattr(torch, settings.dtype),
-        "attn_implementation": settings.attn_implementation,
-    }
-    if hasattr(config, "moe"):
-        return loading.load_weights(settings.model_name_or_path, config, moe=moe.to_dict(), **options, **sharding)
-    return convert_to_moe(loading.load_weights(settings.model_name_or_path, config, **options), moe, **sharding)
+def read_config(settings: ModelSettings) -> PreTrainedConfig:
+    """The config of the language model that `settings` name."""
+    name = settings.model_name_or_path
+    if Path(name, "adapter_config.json").expanduser().is_file():
+        raise ValueError(
+            f"{name} holds an adapter. Go on with its own run by --resume_from_checkpoint, or merge it into its model "
+            "with `hf-moe export` and train that."
+        )
+    config = loading.read_config(name, settings.model_revision)
+    if loading.auto_class(config) is not AutoModelForCausalLM:
+        raise ValueError(
+            f"{name} is a {config.architectures[0]}, and recipes train language models. "
+            "For another head, use convert_to_moe or prepare_moe, and Trainer."
+        )
+    return config
 
 
 def plan_model(recipe: Recipe, config: PreTrainedConfig) -> Any:
-    """The same model on the meta device. This reads no weight, and refuses what `load_model` would."""
-    moe, config = _conversion(recipe, config), copy.deepcopy(config)
+    """The model that `recipe` trains, on the meta device. This reads only `config`, and makes every refusal."""
+    config = copy.deepcopy(config)
     if hasattr(config, "moe"):
-        config.moe = moe.to_dict()
+        config.moe = _adjusted(recipe, config.moe)
+    dtype = (config.dtype or "float32") if recipe.dtype == "auto" else recipe.dtype
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, dtype=recipe.model.dtype)
-    return model if hasattr(config, "moe") else convert_to_moe(model, moe)
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+        if find_moe(model):
+            return _ready(model, recipe)
+    _check_dense(recipe, model)
+    return convert_to_moe(model, recipe.moe_config)
+
+
+def load_model(recipe: Recipe, config: PreTrainedConfig, sharding: dict[str, Any]) -> Any:
+    """The model that `recipe` trains. `config` is that of its checkpoint, and `sharding` has its layout."""
+    settings = recipe.model
+    options = {"revision": settings.model_revision, "attn_implementation": settings.attn_implementation}
+    if hasattr(config, "moe"):
+        options["moe"] = _adjusted(recipe, config.moe)
+        if not recipe.adapter.use_peft:  # each rank can then read just its own experts
+            options, sharding = options | sharding, {}
+    model = loading.load_weights(settings.model_name_or_path, config, dtype=recipe.dtype, **options)
+    if not find_moe(model):
+        return convert_to_moe(model, recipe.moe_config, **sharding)
+    model = _ready(model, recipe)
+    return shard_experts(model, **sharding) if sharding else model
 
 
 def load_tokenizer(settings: ModelSettings, config: PreTrainedConfig) -> PreTrainedTokenizerBase:
@@ -53,23 +79,52 @@ def load_tokenizer(settings: ModelSettings, config: PreTrainedConfig) -> PreTrai
     return tokenizer
 
 
-def _conversion(recipe: Recipe, config: PreTrainedConfig) -> MoEConfig:
-    """The settings to convert the model by or, if it is an MoE already, to load it with."""
-    family_of(config)  # refuses an unknown one
-    if loading.auto_class(config) is not AutoModelForCausalLM:
-        raise ValueError(
-            f"{recipe.model.model_name_or_path} is a {config.architectures[0]}, and recipes train language models. "
-            "For another head, use convert_to_moe and Trainer."
-        )
-    if not hasattr(config, "moe"):
-        return recipe.moe_config
-    saved = config.moe | {key: value for key, value in recipe.moe.items() if key in _ADJUSTABLE}
-    if changes := [f"{key}={saved[key]}, not {value}" for key, value in recipe.moe.items() if saved[key] != value]:
+def _ready(model: Any, recipe: Recipe) -> Any:
+    """Set up a `model` that is an MoE already."""
+    sites = find_moe(model)
+    if not hasattr(model.config, "moe"):
+        _adjusted(recipe, {"num_experts": sites[0].num_experts, "top_k": sites[0].top_k})
+        if recipe.moe.get("freeze_dense"):
+            model.requires_grad_(False)
+            for site in sites:
+                site.module.requires_grad_(True)
+    if recipe.adapter.use_peft:
+        model = add_adapter(model, recipe.adapter, recipe.model)
+    if recipe.run.router_learning_rate is not None and not all(
+        any(weight.requires_grad for weight in site.router.parameters()) for site in find_moe(model)
+    ):
+        raise ValueError("router_learning_rate has no effect, since the adapter leaves the routers frozen. Remove it.")
+    return prepare_moe(model, recipe.moe.get("load_balancing_coef"), recipe.moe.get("z_loss_coef"))
+
+
+def _adjusted(recipe: Recipe, own: dict[str, Any]) -> dict[str, Any]:
+    """An MoE's `own` settings, with those of the recipe that may change."""
+    own = own | {key: value for key, value in recipe.moe.items() if key in _ADJUSTABLE}
+    changes = [
+        f"{key}={own[key]}, not {value}" if key in own else f"no setting {key}"
+        for key, value in recipe.moe.items()
+        if key not in own or own[key] != value
+    ]
+    if changes:
         raise ValueError(
             f"{recipe.model.model_name_or_path} is an MoE already, with {'; '.join(changes)}. "
-            "Remove those settings, or start from the dense model."
+            "Remove those settings, or start from a dense model."
         )
-    return MoEConfig.from_dict(saved)
+    return own
+
+
+def _check_dense(recipe: Recipe, model: Any) -> None:
+    name = recipe.model.model_name_or_path
+    if any("Expert" in type(module).__name__ or "Moe" in type(module).__name__ for module in model.modules()):
+        require_moe(model, "hf-moe train")  # says why it is not served
+    family_of(model.config)  # refuses an unknown one
+    if hasattr(model.config, "quantization_config"):
+        raise ValueError(f"{name} is quantised, and cannot be converted. Start from the model that it was made from.")
+    if recipe.adapter.use_peft:
+        raise ValueError(
+            f"use_peft needs an MoE that its adapter can be loaded onto, and {name} is dense. Make one with "
+            "`hf-moe convert`, or train low-rank experts on the frozen model with `hf-moe train low-rank`."
+        )
 
 
 def _read_chat_template(name: str) -> str:

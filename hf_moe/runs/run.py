@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedConfig, PrinterCallback, ProgressCallback, TrainingArguments, set_seed
 
-from hf_moe.checkpoints.loading import read_config
 from hf_moe.checkpoints.trained import pin_dense
 from hf_moe.data.prepare import Data, open_sources, prepare
 from hf_moe.folders import model_folder
@@ -19,13 +18,13 @@ from hf_moe.recipes.recipe import Recipe
 from hf_moe.reports.card_facts import write_card
 from hf_moe.runs import console
 from hf_moe.runs.distributed import prepare_to_resume, sharding_options
-from hf_moe.runs.model import load_model, load_tokenizer, plan_model
+from hf_moe.runs.model import load_model, load_tokenizer, plan_model, read_config
 from hf_moe.runs.output import folder as output
 from hf_moe.runs.output.checkpoints import STATE_FILE
 from hf_moe.runs.output.record import Record, model_fingerprint
 from hf_moe.runs.output.resuming import Start, check_folder, plan_start, whole_checkpoint
 from hf_moe.runs.output.saving import rehearse, saved_shapes, write_model
-from hf_moe.runs.summary import describe_model
+from hf_moe.runs.summary import computing_dtype, describe_model
 from hf_moe.runs.trainer import RunTrainer
 from hf_moe.training.callback import LoadBalancingCallback
 from hf_moe.training.router_rate import RouterLearningRate
@@ -42,23 +41,22 @@ def run_recipe(recipe: Recipe) -> RunTrainer | None:
     args, run = training_arguments(recipe), recipe.run
     say = print if args.process_index == 0 else lambda _: None
     folder = Path(args.output_dir)
-    config = read_config(recipe.model.model_name_or_path, recipe.model.model_revision)
+    config = read_config(recipe.model)
+    plan = plan_model(recipe, config)
     if run.save_trained_only:
-        _check_dense(recipe, config)
+        _check_dense(recipe, config, plan)
     check_folder(recipe, _inputs(recipe, config))
     repo_id = run.hub_model_id or folder.resolve().name
     if run.push_to_hub:
         check_access(repo_id, run.hub_token)
 
     with output.hold(folder) if args.process_index == 0 and not run.dry_run else nullcontext():
-        opening = describe_model(
-            recipe.model.model_name_or_path, plan_model(recipe, config), *_computes_on(recipe, args)
-        )
         data = _read_data(recipe, config, args)
         facts = {"data": data.fingerprint, "model": model_fingerprint(recipe.model.model_name_or_path)}
         rows_per_step = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
         start = plan_start(recipe, Record.of(recipe, rows_per_step=rows_per_step, **facts))
         sharding = sharding_options(**dataclasses.asdict(recipe.parallel), resume=start.checkpoints)
+        opening = describe_model(recipe, plan, args.device, computing_dtype(plan, args))
         say(console.aligned(opening | {"Data": console.describe_data(recipe.data.dataset_name, data)}))
         if run.dry_run:
             say(f"\n{console.show_examples(data)}\n\nThis was a dry run: nothing was trained or written.")
@@ -96,14 +94,10 @@ def _inputs(recipe: Recipe, config: PreTrainedConfig) -> list[str | Path | None]
     ]
 
 
-def _computes_on(recipe: Recipe, args: TrainingArguments) -> tuple[torch.device, torch.dtype]:
-    return args.device, torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else getattr(
-        torch, recipe.model.dtype
-    )
-
-
-def _check_dense(recipe: Recipe, config: PreTrainedConfig) -> None:
+def _check_dense(recipe: Recipe, config: PreTrainedConfig, plan: torch.nn.Module) -> None:
     """Raise unless the trained part alone could be loaded again, by all who will get it."""
+    if not hasattr(plan, "moe_config"):
+        raise ValueError(f"save_trained_only is for converted models, not {config.model_type}. Set use_peft instead.")
     name = config.base_model_name_or_path if hasattr(config, "moe") else config.name_or_path
     dense, _ = pin_dense(name, Path(recipe.run.output_dir).expanduser())
     if recipe.run.push_to_hub:
@@ -156,8 +150,8 @@ def _save(trainer: RunTrainer, recipe: Recipe, start: Start) -> None:
             write_model(model, trainer.processing_class, partial, state_dict=weights, **options)
             trainer.state.save_to_json(partial / STATE_FILE)
             output.begin_last_save(trainer.folder, start.record)
-        write_card(
-            model, trainer.folder, dataset=os.path.expanduser(recipe.data.dataset_name), note=recipe.run.card_note
-        )
+        if hasattr(model, "moe_config"):
+            dataset = os.path.expanduser(recipe.data.dataset_name)
+            write_card(model, trainer.folder, dataset=dataset, note=recipe.run.card_note)
         output.finish(trainer.folder)
     trainer.accelerator.wait_for_everyone()

@@ -3,19 +3,42 @@
 from typing import Any
 
 import torch
+from transformers import TrainingArguments
 
+from hf_moe.recipes.recipe import Recipe
 from hf_moe.runs.console import short_count
+from hf_moe.sites import base_model_of, find_moe
 
 
-def describe_model(name: str, model: Any, device: torch.device, dtype: torch.dtype) -> dict[str, str]:
-    """Labelled lines about the `model` from `name`, whose experts compute on `device` in `dtype`."""
-    layers, moe = model.moe_layers().values(), model.moe_config
-    total = sum(weight.numel() for weight in model.parameters())
+def computing_dtype(model: Any, args: TrainingArguments) -> torch.dtype:
+    """That of the matrix products of `model` under these `args`."""
+    return torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else model.dtype
+
+
+def describe_model(recipe: Recipe, model: Any, device: torch.device, dtype: torch.dtype) -> dict[str, str]:
+    """Labelled lines about the `model` of `recipe`, whose experts compute on `device` in `dtype`."""
+    sites = find_moe(model)
+    adapter = sum(w.numel() for w in model.parameters() if w.requires_grad) if recipe.adapter.use_peft else 0
     trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-    routed = sum(w.numel() for layer in layers for key, w in layer.experts.named_parameters() if "base" not in key)
-    active = total - routed + routed * moe.top_k // moe.num_experts
-    return {
-        "Model": f"{name}: {len(layers)} layers of {moe.num_experts} experts, top-{moe.top_k}",
-        "Parameters": f"{short_count(total)} total, {short_count(active)} active, {short_count(trained)} trained",
-        "Kernels": f"PyTorch on {device}",
+    total = sum(weight.numel() for weight in model.parameters()) - adapter
+    idle = sum(
+        weight.numel() // site.num_experts * (site.num_experts - (site.top_k or site.num_experts))
+        for site in sites
+        for weight in site.experts.parameters(recurse=False)
+    )
+    shape = f"{len(sites)} layers of {sites[0].num_experts} experts, top-{sites[0].top_k}"
+    lines = {
+        "Model": f"{recipe.model.model_name_or_path}: {shape}, {str(model.dtype).removeprefix('torch.')}",
+        "Parameters": f"{short_count(total)} total, {short_count(total - idle)} active, {short_count(trained)} trained",
     }
+    if recipe.adapter.use_peft:
+        lora = model.active_peft_config
+        modules = [lora.target_modules] if isinstance(lora.target_modules, str) else sorted(lora.target_modules or ())
+        lines["Adapter"] = f"rank {lora.r} on {', '.join([*modules, *sorted(lora.target_parameters or ())])}"
+    return lines | {"Routers": _router_losses(model), "Kernels": f"PyTorch on {device}"}
+
+
+def _router_losses(model: Any) -> str:
+    settings = base_model_of(model).base_model.router_loss.settings  # type: ignore[union-attr]
+    weights = ", ".join(f"{key}={settings[key]:g}" for key in ("load_balancing_coef", "z_loss_coef"))
+    return weights if settings["balance"] == "loss" else f"{weights}, balance={settings['balance']}"

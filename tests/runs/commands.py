@@ -10,6 +10,7 @@ from transformers import Trainer
 
 from hf_moe.cli import main
 from tests.helpers import tiny_model, tiny_tokenizer
+from tests.stock_models import tiny_stock
 
 IN_WORKSPACE = [
     pytest.mark.usefixtures("workspace"),
@@ -29,6 +30,14 @@ def furnish(folder):
         "card_note: A short run.\n"
     )
     return folder
+
+
+def furnish_stock(name="mixtral", dtype=torch.float32, **fields):
+    """Save a stock MoE as `moe`, and make it the recipe's model."""
+    tiny_stock(name, **fields).to(dtype).save_pretrained("moe")
+    tiny_tokenizer().save_pretrained("moe")
+    recipe = Path("recipe.yaml")
+    recipe.write_text(recipe.read_text().replace(": dense", ": moe").replace("moe: {num_experts: 4}\n", ""))
 
 
 def train(*flags):

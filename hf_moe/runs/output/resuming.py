@@ -25,7 +25,8 @@ _CIRCUMSTANCES = {
     "gradient_checkpointing_kwargs",
 }
 # What a checkpoint's own state would override, and so cannot change.
-_FIXED = {"seed", "optim", "optim_args", "optim_target_modules"}
+_FIXED = {"seed", "optim", "optim_args", "optim_target_modules", "use_peft", "use_rslora"}
+_FIXED |= {"lora_r", "lora_alpha", "lora_target_modules", "lora_target_parameters", "lora_modules_to_save"}
 # These schedules keep their rate in their state. The others are a function of the step, and take new settings.
 _STATEFUL_SCHEDULES = {"reduce_lr_on_plateau", "greedy"}
 _SCHEDULE = {"learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs"}
@@ -160,6 +161,13 @@ def _check_can_continue(recipe: Recipe, record: Record, checkpoint: Path) -> Non
     model = Path(recipe.model.model_name_or_path).expanduser()
     if (record.model is None or record.model != earlier.model) and model.resolve() != checkpoint.resolve():
         fixed |= {"model_name_or_path"}
+    if recipe.adapter.use_peft:  # its checkpoints leave out the model
+        fixed |= {"model_revision"}
+        if record.model != earlier.model and "model_name_or_path" not in changes and "use_peft" not in changes:
+            raise ValueError(
+                f"The weights in {model} have changed since {checkpoint}, whose adapter was trained on the old ones. "
+                "Restore them, or start anew with --overwrite."
+            )
     for key in sorted(changes & fixed):
         was = f"{key}={earlier.settings[key]}" if key in earlier.settings else f"the default {key}"
         raise ValueError(

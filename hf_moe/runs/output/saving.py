@@ -7,38 +7,50 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from peft import PeftModel, get_peft_model_state_dict
 from transformers import GenerationConfig, PreTrainedTokenizerBase, TrainingArguments
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from hf_moe.folders import PARTIAL
 from hf_moe.runs.output.checkpoints import Shapes, checkpoints_in
 
+_ADAPTER_ALONE = {"save_embedding_layers": False}  # a run adds no tokens, which PEFT would ask the Hub about
+
+
+def has_adapter(model: Any) -> bool:
+    """Whether `model` is a PeftModel, of which only the adapter is saved."""
+    return isinstance(model, PeftModel)
+
 
 @contextmanager
-def any_generation_config(model: nn.Module, folder: Path, write: bool = True) -> Iterator[None]:
+def any_generation_config(model: Any, folder: Path, write: bool = True) -> Iterator[None]:
     """Let `model` be saved to `folder` with the generation config that it came with, which this puts there if `write`.
 
     Transformers loads one that has, say, a temperature without `do_sample`, and then refuses to save it.
     """
+    model = model.get_base_model() if has_adapter(model) else model
     own, model.generation_config = model.generation_config, GenerationConfig()
     try:
         yield
     finally:
         model.generation_config = own
-    if write and (folder / GENERATION_CONFIG_NAME).exists():
-        own.to_json_file(folder / GENERATION_CONFIG_NAME)  # type: ignore[operator, union-attr]
+    if write and folder.is_dir():  # beside an adapter too, whose model may have learned a new end to its turn
+        own.to_json_file(folder / GENERATION_CONFIG_NAME)
 
 
 def write_model(model: Any, tokenizer: PreTrainedTokenizerBase, folder: Path, **options: Any) -> None:
     """Save `model`, with the `options` of its `save_pretrained`, and its `tokenizer` to `folder`."""
     with any_generation_config(model, folder):
-        model.save_pretrained(folder, **options)
+        model.save_pretrained(folder, **options, **_ADAPTER_ALONE if has_adapter(model) else {})
+    if has_adapter(model):
+        (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank card would keep ours out
     tokenizer.save_pretrained(folder)
 
 
 def saved_shapes(model: Any) -> Shapes:
     """The weights that a checkpoint of `model` must hold."""
+    if has_adapter(model):
+        return {key: tuple(value.shape) for key, value in get_peft_model_state_dict(model, **_ADAPTER_ALONE).items()}
     spared = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}  # one of each pair is written
     spared -= {source for source in model.all_tied_weights_keys.values() if source not in model.all_tied_weights_keys}
     return {key: tuple(value.shape) for key, value in model.state_dict().items() if key not in spared}
@@ -57,6 +69,7 @@ def rehearse(model: Any, tokenizer: PreTrainedTokenizerBase, args: TrainingArgum
 
     whole = sum(weight.numel() * weight.itemsize for weight in model.parameters())
     trained = sum(weight.numel() * weight.itemsize for weight in model.parameters() if weight.requires_grad)
+    whole = trained if has_adapter(model) else whole
     needed = trained if trained_only else whole
     if args.save_strategy != "no" and not checkpoints_in(folder):
         has_moments = args.optim in ("adamw_torch", "adamw_torch_fused") and not args.save_only_model
