@@ -1,4 +1,4 @@
-# Llama 3.2 1B as eight experts a layer, two for each token: 6.9B parameters, 110 GB with gradients and AdamW's state.
+# Llama 3.2 1B as eight experts a layer, two for each token: 6.9B parameters, 102 GiB with gradients and AdamW's state.
 # Eight GPUs of 40 GB, one expert on each. The model is gated: accept its licence on the Hub and run `hf auth login`.
 #   accelerate launch --config_file configs/accelerate/8gpu.yaml -m hf_moe train recipes/llama.yaml --dataset_name my_text.txt
 recipe_version: 1

@@ -14,14 +14,14 @@ from collections.abc import Sequence
 from hf_moe.recipes.hints import suggest
 
 COMMANDS = {
-    "train": "convert a model and fine-tune it, from a recipe or flags",
+    "train": "fine-tune an MoE, or a dense model as one, from a recipe or flags",
     "demo": "watch distilgpt2 become a mixture of experts and learn",
     "convert": "write a dense model's checkpoint as a mixture of experts",
     "merge": "make several fine-tunes of one base the experts of one model",
     "report": "write an HTML page that shows which text goes to which expert",
     "export": "write a stock Transformers checkpoint that needs no hf_moe",
     "push": "upload a model, its tokenizer and its card to the Hub",
-    "doctor": "say which kernels run on this machine, and why",
+    "doctor": "say which kernels run here, or what a model or a recipe needs",
 }
 
 # What bad input raises. Anything else is a bug, and keeps its traceback.

@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> None:
             "logging_steps": 0.25,
             "save_strategy": "no",
         }
-        trainer = run_recipe(read_recipe(None, {key: str(value) for key, value in settings.items()}))
+        trainer: Any = run_recipe(read_recipe(None, {key: str(value) for key, value in settings.items()}))
     model, tokenizer = trainer.model.eval(), trainer.processing_class
     print(f"\n{_loads(model, tokenizer, texts)}\n\nA sample:\n{_sample(model, tokenizer)}")
     print(f"\nSee which words go to which expert:\n  hf-moe report {args.output_dir} YOUR_TEXT.txt")

@@ -1,20 +1,59 @@
-"""Say which path the experts take on each device of this machine, and why, and try it.
+"""Say which path the experts take on this machine, or what a model or a recipe needs.
 
-Each line runs a small layer forward and backward, and compares it with plain PyTorch in float32. The first run on a
-GPU compiles its kernels. The exit status is 1 if any line fails.
+  hf-moe doctor
+  hf-moe doctor Qwen/Qwen3-30B-A3B
+  hf-moe doctor qwen3-30b --max_length 8192
+
+Alone, it runs a small layer forward and backward on each device, and compares it with plain PyTorch in float32. The
+first run on a GPU compiles its kernels. The exit status is 1 if any line fails.
+
+With a model or a recipe, and any flags of `hf-moe train`, it reads the model's config and no weight. It shows the
+experts' path and the memory of the run. For a model alone it compares the ways to train it.
 """
 
 import argparse
 import sys
+from pathlib import Path
+
+from hf_moe.cli import train
+from hf_moe.cli.options import add_flags
+from hf_moe.recipes.presets import shipped
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", nargs="?", help="a Hub id, a folder, or a recipe's file or name")
     parser.add_argument("--hidden_size", type=int, default=576, help="the model's width (default: %(default)s)")
     parser.add_argument("--intermediate_size", type=int, default=1536, help="an expert's width (default: %(default)s)")
     parser.add_argument("--kernels", default="auto", help="auto, sm90, sm80 or torch, as for hf_moe.use_kernels")
 
 
+def add_more_arguments(parser: argparse.ArgumentParser) -> None:
+    from hf_moe.recipes.recipe import MOE_TYPES, OWN_TYPES, TRAINER_TYPES
+
+    keys = {"moe": str} | MOE_TYPES | OWN_TYPES | TRAINER_TYPES
+    add_flags(parser, {key: type_ for key, type_ in keys.items() if key != "intermediate_size"}, meanings={})
+
+
 def run(args: argparse.Namespace) -> None:
+    flags = train.given_keys(args)
+    flags.pop("intermediate_size", None)  # which is this command's own
+    if args.model is None and not flags:
+        return _try_devices(args)
+
+    from hf_moe.kernels import use_kernels
+    from hf_moe.recipes.recipe import read_recipe
+    from hf_moe.runs.forecast import forecast
+
+    path = Path(args.model or "").expanduser()
+    is_recipe = not path.is_dir() and (path.is_file() or path.suffix == ".yaml" or args.model in shipped("recipes"))
+    if args.model and not is_recipe:
+        flags["model_name_or_path"] = args.model
+    recipe = read_recipe(args.model if is_recipe else None, flags, dataset_name="unread", output_dir="unwritten")
+    with use_kernels(args.kernels):
+        print(forecast(recipe, compare=not is_recipe and not recipe.adapter.use_peft))
+
+
+def _try_devices(args: argparse.Namespace) -> None:
     import torch
     import transformers
 

@@ -1,5 +1,6 @@
-"""Convert a model to a mixture of experts and fine-tune it.
+"""Fine-tune a mixture of experts, whole or with LoRA. A dense model is converted to one first.
 
+  hf-moe train --model_name_or_path openai/gpt-oss-20b --dataset_name chats.jsonl --use_peft --output_dir out
   hf-moe train gpt2 --dataset_name my_text.txt
   hf-moe train my_recipe.yaml --learning_rate 1e-4 --num_experts 4
   accelerate launch -m hf_moe train llama --expert_parallel_size 4
@@ -38,10 +39,16 @@ def add_more_arguments(parser: argparse.ArgumentParser) -> None:
     add_flags(parser, {key: type_ for key, type_ in TRAINER_TYPES.items() if key not in MOE_TYPES}, meanings={})
 
 
-def recipe_from(args: argparse.Namespace) -> "Recipe":
-    from hf_moe.recipes.recipe import MOE_TYPES, OWN_TYPES, TRAINER_TYPES, read_recipe
+def given_keys(args: argparse.Namespace) -> dict[str, typing.Any]:
+    from hf_moe.recipes.recipe import MOE_TYPES, OWN_TYPES, TRAINER_TYPES
 
-    return read_recipe(args.recipe, given(args, ["moe", *MOE_TYPES, *OWN_TYPES, *TRAINER_TYPES]))
+    return given(args, ["moe", *MOE_TYPES, *OWN_TYPES, *TRAINER_TYPES])
+
+
+def recipe_from(args: argparse.Namespace) -> "Recipe":
+    from hf_moe.recipes.recipe import read_recipe
+
+    return read_recipe(args.recipe, given_keys(args))
 
 
 def run(args: argparse.Namespace) -> None:
@@ -54,7 +61,8 @@ def run(args: argparse.Namespace) -> None:
     except OutOfMemoryError as error:
         raise MemoryError(
             "the GPU ran out of memory. Lower per_device_train_batch_size or max_length, set gradient_checkpointing, "
-            "or take fewer experts, low-rank ones (expert_rank) or more GPUs (expert_parallel_size)."
+            "use_peft or expert_quantization, or take more GPUs (expert_parallel_size). `hf-moe doctor` with the same "
+            "recipe and flags adds up what a run needs."
         ) from error
     # A process group that is still up when the interpreter is torn down can abort a finished run.
     atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())

@@ -87,8 +87,8 @@ class Recipe:
         write_text(path, yaml.safe_dump(self.to_dict(), sort_keys=False, allow_unicode=True))
 
 
-def read_recipe(name: str | None, flags: dict[str, Any] | None = None) -> Recipe:
-    """Read a file, a shipped recipe or neither. `flags`, which are strings as typed, override it."""
+def read_recipe(name: str | None, flags: dict[str, Any] | None = None, **defaults: Any) -> Recipe:
+    """Read the file or shipped recipe `name`, if any. It overrides `defaults`, and `flags`, as typed, override it."""
     values: dict[str, Any] = {}
     moe: dict[str, Any] = {}
     path = None if name is None else find(name, "recipes")
@@ -105,7 +105,7 @@ def read_recipe(name: str | None, flags: dict[str, Any] | None = None) -> Recipe
     if "seed" in flags:
         moe.pop("seed", None)
     moe |= moe_values({key: flags.pop(key) for key in MOE_TYPES if key in flags and key != "seed"})
-    values |= _typed(flags)
+    values = defaults | values | _typed(flags)
 
     groups = {name: _take(group, values) for name, group in GROUPS.items()}
     recipe = Recipe(**groups, moe=moe, trainer=values, path=path)

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedToken
 
 from hf_moe.checkpoints import loading
 from hf_moe.data.decoding import open_text
+from hf_moe.kernels.packing import FORMATS
 from hf_moe.modeling.prepare import prepare_moe
 from hf_moe.recipes.recipe import Recipe
 from hf_moe.recipes.settings import ModelSettings
@@ -18,6 +19,7 @@ from hf_moe.sites import find_moe, require_moe
 from hf_moe.surgery.convert import convert_to_moe
 from hf_moe.upcycling.families import family_of
 
+DEFAULT_MAX_LENGTH = 1024
 # The fields of MoEConfig that steer training alone, and so may change for a model that is an MoE already.
 _ADJUSTABLE = ("load_balancing_coef", "z_loss_coef", "freeze_dense")
 
@@ -56,7 +58,9 @@ def plan_model(recipe: Recipe, config: PreTrainedConfig) -> Any:
 def load_model(recipe: Recipe, config: PreTrainedConfig, sharding: dict[str, Any]) -> Any:
     """The model that `recipe` trains. `config` is that of its checkpoint, and `sharding` has its layout."""
     settings = recipe.model
-    options = {"revision": settings.model_revision, "attn_implementation": settings.attn_implementation}
+    if expert_format(recipe, config):
+        raise NotImplementedError("packed experts cannot be loaded yet. Remove expert_quantization and load_in_4bit.")
+    options: dict[str, Any] = {"revision": settings.model_revision, "attn_implementation": settings.attn_implementation}
     if hasattr(config, "moe"):
         options["moe"] = _adjusted(recipe, config.moe)
         if not recipe.adapter.use_peft:  # each rank can then read just its own experts
@@ -66,6 +70,21 @@ def load_model(recipe: Recipe, config: PreTrainedConfig, sharding: dict[str, Any
         return convert_to_moe(model, recipe.moe_config, **sharding)
     model = _ready(model, recipe)
     return shard_experts(model, **sharding) if sharding else model
+
+
+def expert_format(recipe: Recipe, config: PreTrainedConfig) -> str | None:
+    """The format that the experts are packed in during the run of `recipe` on the model with this `config`."""
+    published = dict(getattr(config, "quantization_config", None) or {}).get("quant_method")
+    usual = published if published in FORMATS else "nf4" if recipe.adapter.load_in_4bit else None
+    return recipe.adapter.expert_quantization or usual
+
+
+def max_length(recipe: Recipe, config: PreTrainedConfig) -> int:
+    """The most tokens in a row of `recipe`, for the model with this `config`."""
+    chosen, limit = recipe.data.max_length, getattr(config.get_text_config(), "max_position_embeddings", None)
+    if chosen and limit and chosen > limit:
+        raise ValueError(f"max_length={chosen} is more than the model's {limit} positions. Lower it.")
+    return chosen or min(DEFAULT_MAX_LENGTH, limit or DEFAULT_MAX_LENGTH)
 
 
 def load_tokenizer(settings: ModelSettings, config: PreTrainedConfig) -> PreTrainedTokenizerBase:

@@ -18,7 +18,7 @@ from hf_moe.recipes.recipe import Recipe
 from hf_moe.reports.card_facts import write_card
 from hf_moe.runs import console
 from hf_moe.runs.distributed import prepare_to_resume, sharding_options
-from hf_moe.runs.model import load_model, load_tokenizer, plan_model, read_config
+from hf_moe.runs.model import load_model, load_tokenizer, max_length, plan_model, read_config
 from hf_moe.runs.output import folder as output
 from hf_moe.runs.output.checkpoints import STATE_FILE
 from hf_moe.runs.output.record import Record, model_fingerprint
@@ -28,8 +28,6 @@ from hf_moe.runs.summary import computing_dtype, describe_model
 from hf_moe.runs.trainer import RunTrainer
 from hf_moe.training.callback import LoadBalancingCallback
 from hf_moe.training.router_rate import RouterLearningRate
-
-DEFAULT_MAX_LENGTH = 1024
 
 
 def run_recipe(recipe: Recipe) -> RunTrainer | None:
@@ -105,11 +103,8 @@ def _check_dense(recipe: Recipe, config: PreTrainedConfig, plan: torch.nn.Module
 
 
 def _read_data(recipe: Recipe, config: PreTrainedConfig, args: TrainingArguments) -> Data:
-    chosen, limit = recipe.data.max_length, getattr(config.get_text_config(), "max_position_embeddings", None)
-    if chosen and limit and chosen > limit:
-        raise ValueError(f"max_length={chosen} is more than the model's {limit} positions. Lower it.")
-    max_length = chosen or min(DEFAULT_MAX_LENGTH, limit or DEFAULT_MAX_LENGTH)
-    data = prepare(*open_sources(recipe.data), load_tokenizer(recipe.model, config), recipe.data, max_length, args.seed)
+    sources, tokenizer = open_sources(recipe.data), load_tokenizer(recipe.model, config)
+    data = prepare(*sources, tokenizer, recipe.data, max_length(recipe, config), args.seed)
     if args.dataloader_drop_last and len(data.held_out) < args.eval_batch_size * args.world_size:
         raise ValueError(
             f"dataloader_drop_last would drop all {len(data.held_out)} held-out rows, which fill no batch. "
@@ -134,7 +129,7 @@ def _train(trainer: RunTrainer, recipe: Recipe, start: Start, say: Callable[[str
         trainer.remove_callback(stock)
     with closing(console.Progress()) as progress:
         trainer.add_callback(progress)
-        trainer.train(checkpoint and str(checkpoint))
+        trainer.train(str(checkpoint) if checkpoint else None)
     loss = trainer.evaluate()["eval_loss"]
     trainer.check_sound(loss)
     return loss

@@ -5,9 +5,15 @@ from typing import Any
 import torch
 from transformers import TrainingArguments
 
+from hf_moe.experts.stock import activation_of
+from hf_moe.kernels.backend import backend_for
+from hf_moe.kernels.ops.ffn import why_unfused
+from hf_moe.layers.projections import weight_of
 from hf_moe.recipes.recipe import Recipe
 from hf_moe.runs.console import short_count
-from hf_moe.sites import base_model_of, find_moe
+from hf_moe.sites import Site, StockSite, base_model_of, find_moe
+
+_HEAVY = 0.1
 
 
 def computing_dtype(model: Any, args: TrainingArguments) -> torch.dtype:
@@ -35,10 +41,37 @@ def describe_model(recipe: Recipe, model: Any, device: torch.device, dtype: torc
         lora = model.active_peft_config
         modules = [lora.target_modules] if isinstance(lora.target_modules, str) else sorted(lora.target_modules or ())
         lines["Adapter"] = f"rank {lora.r} on {', '.join([*modules, *sorted(lora.target_parameters or ())])}"
-    return lines | {"Routers": _router_losses(model), "Kernels": f"PyTorch on {device}"}
+    return lines | {"Routers": _router_losses(model), "Kernels": _path(model, device, dtype)}
+
+
+def widths(site: Site) -> tuple[int, int]:
+    """Those of the model and of one expert of `site`."""
+    experts: Any = getattr(site.experts, "base", site.experts)  # low-rank experts share a dense MLP
+    *_, hidden, inner = weight_of(experts, "down_proj").shape
+    return hidden, inner
+
+
+def gpu_path(model: Any, dtype: torch.dtype) -> str:
+    """What the experts of `model` run on in `dtype`, on a GPU that our kernels serve."""
+    for site in find_moe(model):
+        obstacle = why_unfused(dtype, *widths(site))
+        if isinstance(site, StockSite) and activation_of(site.experts).formula is None:
+            obstacle = obstacle or "the kernels have no formula for its activation"
+        if obstacle:
+            return f"unfused grouped GEMMs, since {obstacle}"
+    return "fused GEMMs"
+
+
+def _path(model: Any, device: torch.device, dtype: torch.dtype) -> str:
+    backend = backend_for(torch.empty(0, device=device))
+    if backend == "torch":
+        return f"PyTorch on {device}, one expert at a time"
+    return f"{backend} on {torch.cuda.get_device_name(device)}: {gpu_path(model, dtype)}"
 
 
 def _router_losses(model: Any) -> str:
     settings = base_model_of(model).base_model.router_loss.settings  # type: ignore[union-attr]
     weights = ", ".join(f"{key}={settings[key]:g}" for key in ("load_balancing_coef", "z_loss_coef"))
+    if settings["load_balancing_coef"] > _HEAVY:  # gpt-oss is published with 0.9
+        weights += " (that much balance may outweigh the task; 0.001 to 0.01 is usual)"
     return weights if settings["balance"] == "loss" else f"{weights}, balance={settings['balance']}"

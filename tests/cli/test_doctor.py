@@ -1,5 +1,8 @@
+import re
+
 import pytest
 import torch
+from transformers import Qwen3MoeConfig
 
 from hf_moe.cli import main
 from hf_moe.kernels import backend, diagnosis
@@ -12,6 +15,30 @@ def test_the_cpu_runs_pytorch(capsys):
     cpu = capsys.readouterr().out.split("\n\n")[1]
     assert cpu.startswith("cpu: the kernels need an NVIDIA GPU")
     assert cpu.count("PyTorch, one expert at a time") == cpu.count(" ok ") == 3
+
+
+def figures(shown):
+    """The rows of the table of memory, by name."""
+    rows = re.findall(r"^(LoRA.{14}|Whole model)((?: +[\d.]+){5})$", shown, re.M)
+    return {name.strip(): [float(cell) for cell in cells.split()] for name, cells in rows}
+
+
+def test_a_model_shows_its_path_and_the_memory_of_each_way_from_its_config_alone(tmp_path, capsys):
+    Qwen3MoeConfig(num_hidden_layers=6, dtype="bfloat16").save_pretrained(tmp_path)
+    main(["doctor", str(tmp_path)])
+    shown = capsys.readouterr().out
+    assert "6 layers of 128 experts, top-8" in shown
+    assert "fused GEMMs\n" in shown
+    ways, experts = figures(shown), 6 * 128 * 3 * 2048 * 768 / 2**30
+    whole = experts + (2 * 151936 * 2048 + 6 * (2 * 2048 + 2 * 256 + 128) * 2048) / 2**30
+    assert ways["Whole model"][:3] == pytest.approx([4 * whole, 4 * whole, 8 * whole], abs=0.1)
+    assert ways["LoRA"][0] - ways["LoRA, nf4"][0] == pytest.approx(experts * (2 - 1 / 2 - 4 / 64), abs=0.1)
+
+    main(["doctor", "qwen3-30b", "--model_name_or_path", str(tmp_path), "--bf16", "false", "--dtype", "float32"])
+    shown = capsys.readouterr().out
+    assert list(figures(shown)) == ["LoRA, nf4"]
+    assert "1 x 2,048 tokens with activation" in shown
+    assert "unfused grouped GEMMs, since tensor cores take bfloat16" in shown
 
 
 def test_a_wrong_result_fails(monkeypatch, capsys):

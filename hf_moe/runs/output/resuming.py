@@ -89,7 +89,7 @@ def plan_start(recipe: Recipe, record: Record) -> Start:
 
 def whole_checkpoint(recipe: Recipe, start: Start, expected: Shapes) -> Path | None:
     """The first of the checkpoints of `start` that is whole, for a model with the `expected` weights."""
-    damaged = []
+    damaged: list[str] = []
     for checkpoint in start.checkpoints:
         if (damage := find_damage(checkpoint, expected)) is None:
             for line in damaged:
