@@ -21,7 +21,7 @@ _SYSTEM = ("system", "system_prompt", "system_message")
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 # Columns that seem to be part of the lesson, beside a record that has no place for them.
 _BESIDE_A_DOCUMENT = (*_SYSTEM, "tools", "history", "weight")
-_BESIDE_AN_ANSWER = (*_INSTRUCTION, *REASONING, "rationale", "completion", "response", "output")
+_BESIDE_AN_ANSWER = (*_INSTRUCTION, *REASONING, "rationale", "completion", "response", "output", "label")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 
@@ -56,7 +56,7 @@ class Columns:
         way_out = "Name the one to use with dataset_text_field, or dataset_prompt_field and dataset_completion_field."
         if not found:
             way_out = _preference(map(fold, names)) or way_out
-            wanted = _listed([self.named] if self.named else _USUAL)
+            wanted = _listed([self.named] if self.named else [*_USUAL, _OTHERS[0], _OTHERS[2]])
             raise ValueError(f"no column {wanted} among {names!r:.300}. {way_out}")
         if len(found) > 1:
             raise ValueError(f"the text could be in {_listed(found)}. {way_out}")
@@ -92,11 +92,11 @@ class Columns:
     def _name_unused(self, rest: dict[str, Any], keys: Iterable[str], where: str, record: Any = None) -> None:
         """Warn once of each of the columns `keys`, unless it only repeats a part of `record`."""
         for key in filter(rest.get, keys):
-            if key in self._unused or (key == "weight" and as_word(rest[key]) in ("1", "true")):
+            if key in self._unused or (key in ("weight", "label") and as_word(rest[key]) in ("1", "true")):
                 continue
-            if as_text(str(rest[key])).strip() not in getattr(record, "text", ""):
+            if key == "label" or as_text(str(rest[key])).strip() not in getattr(record, "text", ""):
                 self._unused.add(key)
-                logger.warning(f"{where}: the column {key!r} is not used. If it matters, move it into the text.")
+                logger.warning(f"{where}: the column {key!r} is not used, so it has no effect on what is learned.")
 
     def _pair(self, name: str, prompt: Any, completion: Any, rest: dict[str, Any], where: str) -> Record | LeftOut:
         """A prompt in the column `name` and its completion: a chat, if anything about the row needs a template."""

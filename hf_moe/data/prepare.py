@@ -31,6 +31,7 @@ from hf_moe.data.tokens import IGNORED, tokenize
 logger = logging.getLogger(__name__)
 
 HELD_OUT_SHARE = 0.05
+_WRITTEN_AT_ONCE = 250_000  # tokens
 _FEATURES = datasets.Features({name: datasets.List(datasets.Value("int32")) for name in COLUMNS})
 
 
@@ -163,7 +164,8 @@ def prepare(
         # After IterableDataset.skip, some releases of `datasets` cannot reshuffle for a second epoch.
         dataset = datasets.IterableDataset.from_generator(partial(rows, train, len(taken)), _FEATURES).shuffle(seed)
     else:
-        dataset, facts = _store(partial(rows, train), key=(train.version, tokenizer, max_length, settings.packing))
+        key = train.version, tokenizer, max_length, settings.packing
+        dataset, facts = _store(partial(rows, train), key, max(_WRITTEN_AT_ONCE // max_length, 1))
         count = share_of(facts.rows)
         order = np.random.default_rng(0).permutation(facts.rows) if count else range(facts.rows)
         taken = list(dataset.select(order[:count], keep_in_memory=True))
@@ -219,8 +221,8 @@ def _digest(values: list[Any]) -> str:
     return hashlib.sha256(json.dumps(values, default=str).encode()).hexdigest()[:32]
 
 
-def _store(rows: Callable[..., Iterator[Row]], key: tuple) -> tuple[datasets.Dataset, _Facts]:
-    """Write the rows to the `datasets` cache, once for all ranks and runs, and map them from there.
+def _store(rows: Callable[..., Iterator[Row]], key: tuple, batch: int) -> tuple[datasets.Dataset, _Facts]:
+    """Write the rows to the `datasets` cache, `batch` at a time and once for all ranks and runs, and map them back.
 
     One more row at the end holds the facts, so that a run that finds the cache gives the same figures and warnings.
     """
@@ -233,8 +235,11 @@ def _store(rows: Callable[..., Iterator[Row]], key: tuple) -> tuple[datasets.Dat
 
     code = sorted(file.read_bytes() for file in Path(__file__).parent.rglob("*.py"))
     features = datasets.Features(_FEATURES | {"facts": datasets.Value("string")})
+    fingerprint = Hasher.hash((key, code))
     try:
-        dataset = datasets.Dataset.from_generator(with_facts, features, fingerprint=Hasher.hash((key, code)))
+        dataset = datasets.Dataset.from_generator(
+            with_facts, features, fingerprint=fingerprint, writer_batch_size=batch
+        )
     except DatasetGenerationError as error:
         raise error.__cause__ or error from None
     facts = _Facts(**json.loads(dataset[-1]["facts"]))

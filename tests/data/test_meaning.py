@@ -178,6 +178,7 @@ WARNED = {
     "'<|stop|>'": ({"messages": METAL}, CHATML.replace("<|im_end|>", "<|stop|>")),
     "'context'": ({"prompt": "Who?", "completion": " Ann.", "context": "Ann rang."}, CHATML),
     "'reasoning'": ({"messages": METAL, "reasoning": "It is Sn."}, CHATML),
+    "'label'": ({"prompt": "Ice is", "completion": " hot.", "label": "bad"}, CHATML),
     "'system'": ({"text": "Tin.", "system": "Be brief."}, CHATML),
 }
 

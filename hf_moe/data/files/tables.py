@@ -43,7 +43,7 @@ def read_table(file: TextIO, path: Path, columns: Columns) -> Iterator[tuple[int
         for cells in reader:
             if any(map(str.strip, cells)):
                 if len(cells) < width or any(map(str.strip, cells[width:])):
-                    raise csv.Error(f"{len(cells)} cell(s) under a header of {width}")
+                    raise csv.Error(f"{len(cells)} cell(s) under a header of {width}, from {cells[0][:30]!r} on")
                 yield line, dict(zip(header.names, cells, strict=False))
             line = header.line + reader.line_num + 1
     except csv.Error as error:
