@@ -25,6 +25,7 @@ from hf_moe.layers import (
     moe_losses,
 )
 from hf_moe.parallel import Schedule
+from hf_moe.quantization import ExpertQuantizationConfig, dequantize_experts, load_packed, quantize_experts
 from hf_moe.sharding import shard_experts
 from hf_moe.surgery.convert import convert_to_moe
 from hf_moe.surgery.export import export_model
@@ -33,6 +34,7 @@ from hf_moe.training.callback import LoadBalancingCallback
 from hf_moe.training.router_rate import RouterLearningRate
 
 __all__ = [
+    "ExpertQuantizationConfig",
     "Experts",
     "FeedForward",
     "FeedForwardExperts",
@@ -52,10 +54,13 @@ __all__ = [
     "SwitchRouter",
     "TopKRouter",
     "convert_to_moe",
+    "dequantize_experts",
     "export_model",
     "functional",
+    "load_packed",
     "merge_to_moe",
     "moe_losses",
+    "quantize_experts",
     "set_kernel_cache",
     "shard_experts",
     "use_kernels",

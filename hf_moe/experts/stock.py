@@ -4,11 +4,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
+from hf_moe.compat.models import experts_implementation
 from hf_moe.kernels import feed_forward
 from hf_moe.kernels.activations import Traced
 from hf_moe.kernels.backend import FLOATS, compute_dtype
+from hf_moe.layers import FeedForwardExperts
 from hf_moe.layers.projections import Adapters, projections, traced
 
 
@@ -31,6 +34,10 @@ def experts_forward(
     return (y * top_k_weights.where(kept, 0)[..., None]).sum(1).to(hidden_states.dtype)
 
 
+def on_our_kernels(module: Any) -> bool:
+    return isinstance(module, FeedForwardExperts) or experts_implementation(module.config) == "hf_moe"
+
+
 def activation_of(module: Any) -> Traced:
     return traced(module, _activate, getattr(module, "act_fn", None), module.__dict__.get("_apply_gate"))
 
@@ -40,3 +47,4 @@ def _activate(module: Any, h: Tensor) -> Tensor:
 
 
 ALL_EXPERTS_FUNCTIONS.register("hf_moe", experts_forward)
+ALL_FP8_EXPERTS_FUNCTIONS.register("hf_moe", experts_forward)

@@ -56,9 +56,13 @@ def format_of(codes: torch.dtype, scales: torch.dtype) -> str:
     raise TypeError(f"No format has codes of {codes} with scales of {scales}. Packed weights must not be cast.")
 
 
-def check_width(width: int, format: str) -> None:
+def check_format(format: str) -> None:
     if format not in FORMATS:
         raise ValueError(f"{format!r} is no format of packed experts. Use one of {', '.join(map(repr, FORMATS))}.")
+
+
+def check_width(width: int, format: str) -> None:
+    check_format(format)
     if width % (multiple := FORMATS[format].multiple):
         others = [name for name, other in FORMATS.items() if not width % other.multiple]
         way_out = f"Use {' or '.join(map(repr, others))}" if others else "Leave them unpacked"

@@ -23,6 +23,8 @@ def weight_of(module: Any, name: str) -> Tensor | Packed:
     weight = getattr(module, name)
     if not weight.dtype.is_floating_point:
         return Packed(weight, getattr(module, f"{name}_scales"))
+    if weight.dtype == torch.float8_e4m3fn:  # as Transformers' own FP8 experts hold it
+        return Packed(weight.view(torch.int8), getattr(module, f"{name}_scale_inv").float().view(torch.int32))
     return weight.mT if module.is_transposed else weight
 
 

@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 
 from hf_moe.compat.models import own_loss_function, switch_experts
 from hf_moe.config import check_number
+from hf_moe.experts.lora import fuse_adapters, warn_of_missed_targets
 from hf_moe.sites import Observer, Site, StockSite, base_model_of, observe, require_moe
 from hf_moe.training.router_loss import OWN_COEFFICIENT, RouterLoss
 
@@ -35,6 +36,9 @@ def prepare_moe(model: Model, load_balancing_coef: float | None = None, z_loss_c
 
     if any(isinstance(site, StockSite) for site in sites):
         switch_experts(inner, "hf_moe")
+    for site in sites:
+        fuse_adapters(site.module)
+    warn_of_missed_targets(inner, [site.module for site in sites])
     if not hasattr(inner.base_model, "router_loss"):
         _add_router_loss(inner, observer)
     inner.base_model.router_loss.settings.update(coefficients)

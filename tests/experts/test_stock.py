@@ -4,47 +4,13 @@ import copy
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
-import hf_moe  # noqa: F401  (registers the implementation)
 from hf_moe.experts.stock import experts_forward
+from tests.experts.models import STOCK, build, experts_of
 from tests.helpers import relative_error
 from tests.kernels.dry_run import dry_run
 
-SIZES = {
-    "vocab_size": 64,
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "num_experts_per_tok": 2,
-    "initializer_range": 0.1,
-    "pad_token_id": 0,
-    "eos_token_id": 1,
-}
-MODELS = {
-    "mixtral": {"num_local_experts": 4},
-    "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 96},
-    "olmoe": {"num_experts": 4},
-    "granitemoe": {"num_local_experts": 4},
-    "gpt_oss": {"num_local_experts": 4, "head_dim": 16},
-}
-models = pytest.mark.parametrize("name", MODELS)
-
-
-def build(name, implementation):
-    torch.manual_seed(0)
-    config = AutoConfig.for_model(name, **SIZES, **MODELS[name])
-    model = AutoModelForCausalLM.from_config(config, experts_implementation=implementation)
-    for key, parameter in model.named_parameters():
-        if key.endswith("_bias"):
-            torch.nn.init.normal_(parameter, std=0.1)
-    return model
-
-
-def experts_of(model):
-    return next(module for module in model.modules() if hasattr(module, "has_gate"))
+models = pytest.mark.parametrize("name", STOCK)
 
 
 @models
@@ -86,7 +52,7 @@ def test_which_kernels_run(name):
 
 def test_a_modules_own_gate_and_norm_are_kept():
     experts = experts_of(build("mixtral", "hf_moe"))
-    experts._apply_gate = lambda h: h[:, :96] - h[:, 96:]
+    experts._apply_gate = lambda h: h[:, :128] - h[:, 128:]
     experts.has_post_expert_norm, experts._apply_post_expert_norm = True, lambda y, ids: y + ids[:, None]
     x, index = torch.randn(2, 64), torch.tensor([[3], [1]])
     h = torch.einsum("th,tih->ti", x, experts.gate_up_proj[[3, 1]])
