@@ -15,18 +15,18 @@ from hf_moe.layers import (
     GShardRouter,
     LowRankExperts,
     MoELayer,
-    MoELosses,
     NoisyTopKRouter,
     Router,
     Routing,
     SigmoidRouter,
     SwitchRouter,
     TopKRouter,
-    moe_losses,
 )
+from hf_moe.modeling.prepare import prepare_moe
 from hf_moe.parallel import Schedule
 from hf_moe.quantization import ExpertQuantizationConfig, dequantize_experts, load_packed, quantize_experts
 from hf_moe.sharding import shard_experts
+from hf_moe.sites import MoELosses, find_moe, moe_losses
 from hf_moe.surgery.convert import convert_to_moe
 from hf_moe.surgery.export import export_model
 from hf_moe.surgery.merge import merge_to_moe
@@ -56,10 +56,12 @@ __all__ = [
     "convert_to_moe",
     "dequantize_experts",
     "export_model",
+    "find_moe",
     "functional",
     "load_packed",
     "merge_to_moe",
     "moe_losses",
+    "prepare_moe",
     "quantize_experts",
     "set_kernel_cache",
     "shard_experts",

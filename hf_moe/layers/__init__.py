@@ -27,9 +27,3 @@ __all__ = [
     "SwitchRouter",
     "TopKRouter",
 ]
-
-
-def __getattr__(name: str) -> object:
-    if name not in ("MoELosses", "moe_losses"):
-        raise AttributeError(name)
-    return getattr(__import__("importlib").import_module("hf_moe.sites"), name)

@@ -8,9 +8,7 @@ import torch
 from torch.nn import functional
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from hf_moe import LoadBalancingCallback
-from hf_moe.modeling.prepare import prepare_moe
-from hf_moe.sites import find_moe
+from hf_moe import LoadBalancingCallback, find_moe, prepare_moe
 from tests.helpers import PAD, random_ids, relative_error, tiny_trainer
 from tests.stock_models import EXPERTS, served_types, tiny_config, tiny_stock
 
