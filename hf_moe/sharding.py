@@ -1,4 +1,4 @@
-"""Expert parallelism for converted models: experts on the ranks of a group, all other weights under FSDP2."""
+"""Expert parallelism for any MoE: experts on the ranks of a group, all other weights under FSDP2."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,11 +9,15 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 
-from hf_moe.compat.fsdp import announce_fsdp, count_processes, join_processes
+from hf_moe.compat.fsdp import adopt_trainer, announce_fsdp, count_processes, join_processes, set_timeout
+from hf_moe.compat.models import switch_experts
+from hf_moe.compat.subclassing import load_after, lookalike
+from hf_moe.compat.trainer import MeetsTrainer
 from hf_moe.parallel import Schedule
 from hf_moe.parallel.mesh import MeshExchange, check_sizes, expert_mesh, keep_own_experts, stage_state_on_host
-from hf_moe.upcycling.families import family_of
+from hf_moe.sites import StockSite, base_model_of, find_moe, require_moe
 
 
 @dataclass(frozen=True)
@@ -34,19 +38,36 @@ class Sharding:
 def shard_experts(
     model: PreTrainedModel, expert_parallel_size: int, schedule: Schedule | None = None
 ) -> PreTrainedModel:
-    """Spread the experts of a converted `model` over groups of `expert_parallel_size` ranks, in place, and return it.
+    """Spread the experts of `model` over groups of `expert_parallel_size` ranks, in place, and return it.
 
     Call it on every rank, after adding any PEFT adapter and before making the optimiser or the Trainer. The groups are
     data-parallel replicas, and within a group the other weights are sharded too. From here on, every rank must take
     part in each forward and backward pass, `generate`, `save_pretrained` and `push_to_hub`.
 
-    `convert_to_moe` and `from_pretrained` take the same two arguments, and never build the other ranks' experts.
+    `convert_to_moe` and a converted model's `from_pretrained` take the last two arguments too, and never build the
+    other ranks' experts.
+
+    Args:
+        model: A converted model or one of Transformers' own MoEs, bare or inside a `PeftModel`.
+        expert_parallel_size: Ranks in a group. It must divide the number of experts and the number of processes.
+        schedule: How a group's ranks exchange tokens. None sends them all at once.
     """
-    if not hasattr(model, "moe_layers"):
-        raise ValueError(f"shard_experts needs a converted model, not a {type(model).__name__}. Call convert_to_moe.")
+    sites = require_moe(model, "shard_experts")
+    if base_model_of(model) is None:
+        raise ValueError(
+            f"shard_experts needs a Transformers model, not a {type(model).__name__}. Give MoELayer a group."
+        )
     if isinstance(model, FSDPModule):
         raise ValueError("The model is sharded already. To change the layout, save it and load it with the new one.")
-    distribute(model, plan_sharding(expert_parallel_size, model.moe_config.num_experts, schedule))
+    if len(sizes := {site.num_experts for site in sites}) > 1:
+        raise ValueError(f"shard_experts needs layers of one size, not of {sorted(sizes)} experts. Train it unsharded.")
+    for site in sites:
+        if obstacle := site.obstacle_to_spreading():
+            raise ValueError(f"The experts of {site.name} cannot be sharded: they {obstacle}.")
+    sharding = plan_sharding(expert_parallel_size, sites[0].num_experts, schedule)
+    if any(isinstance(site, StockSite) for site in sites):
+        switch_experts(base_model_of(model), "hf_moe")  # the others expect to hold all the experts
+    distribute(model, sharding)
     return model
 
 
@@ -69,14 +90,10 @@ def load_sharded(
     if kwargs.get("device_map") is not None:
         raise ValueError(f"device_map={kwargs['device_map']!r} and expert_parallel_size both place weights. Give one.")
 
-    def load_own_experts(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
-        # The model is still on the meta device. Transformers reads just the local slice of a DTensor.
-        model.__class__ = cls
-        _place_experts(model, plan_sharding(expert_parallel_size, model.moe_config.num_experts, schedule))
-        return cls._load_pretrained_model(model, *args, **kwargs)
+    def place(model: PreTrainedModel) -> None:  # Transformers reads just the local slice of a DTensor
+        _place_experts(model, plan_sharding(expert_parallel_size, find_moe(model)[0].num_experts, schedule))
 
-    loader = _subclass(cls, (cls,), _load_pretrained_model=staticmethod(load_own_experts))
-    loaded = loader.from_pretrained(*args, **kwargs)
+    loaded = load_after(place, cls, *args, **kwargs)
     shard_experts(loaded[0] if kwargs.get("output_loading_info") else loaded, expert_parallel_size, schedule)
     return loaded
 
@@ -85,13 +102,13 @@ def distribute(model: PreTrainedModel, sharding: Sharding) -> None:
     """Shard `model`, whose layers hold all experts or just `sharding.experts`."""
     mesh, cls, gloo = sharding.mesh, type(model), distributed.get_backend() == "gloo"
     _place_experts(model, sharding)
-    experts = {p for layer in model.moe_layers().values() for p in layer.experts.parameters(recurse=False)}
+    experts = {p for site in find_moe(model) for p in site.experts.parameters(recurse=False)}
 
     # On this mesh FSDP2 places a weight just as the experts are placed, so fused optimisers, clipping and the gradient
     # scaler see one kind of tensor. The root reshards too: an optimiser made after a forward pass would otherwise get
     # its gathered copies, and train nothing.
-    converted = model.get_base_model() if hasattr(model, "get_base_model") else model  # inside PEFT's wrapper
-    for module in [*family_of(model.config).blocks(converted), model]:
+    blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    for module in [*reversed(blocks), model]:  # inner modules first
         fully_shard(module, mesh=mesh, reshard_after_forward=True, ignored_params=experts)
         module.set_force_sum_reduction_for_comms(gloo)
     if gloo:  # gathering a CUDA DTensor over gloo crashes the process
@@ -101,37 +118,33 @@ def distribute(model: PreTrainedModel, sharding: Sharding) -> None:
         for parameter in model.parameters():
             distributed.broadcast(parameter.to_local(), group=mesh.get_group("dp"), group_src=0)
 
-    model.__class__ = _subclass(cls, (_Sharded, type(model)))
-    model._mesh = mesh
+    model.__class__ = lookalike(cls, (_Sharded, type(model)))
+    model._mesh, model._exchanges = mesh, [site.exchange for site in find_moe(model)]
     announce_fsdp(mesh.device_type)
 
 
 def _place_experts(model: PreTrainedModel, sharding: Sharding) -> None:
-    for layer in model.moe_layers().values():
-        keep_own_experts(layer.experts, sharding.mesh, sharding.num_experts)
-        layer.exchange = MeshExchange(sharding.mesh, sharding.schedule)
+    for site in find_moe(model):
+        keep_own_experts(site.experts, sharding.mesh, sharding.num_experts)
+        site.spread(MeshExchange(sharding.mesh, sharding.schedule))
 
 
-def _subclass(original: type, bases: tuple[type, ...], **members: Any) -> Any:
-    """A class that passes for `original`. Transformers saves a model's class name, and looks its source up by it."""
-    return type(original.__name__, bases, {"__module__": original.__module__, **members})
-
-
-class _Sharded:
+class _Sharded(MeetsTrainer):
     """What a sharded model does differently."""
 
     _mesh: DeviceMesh
+    _exchanges: list[MeshExchange]
 
-    @property
-    def tp_size(self) -> None:
-        # Trainer asks this just before it builds its Accelerator. That is the model's one chance to speak after
-        # TrainingArguments has reset accelerate's state. Were it missed, DDP would refuse the model.
-        announce_fsdp(self._mesh.device_type)
+    def meet(self, trainer: Any) -> None:
+        adopt_trainer(trainer, self._mesh.device_type)
+        arguments = getattr(trainer, "args", None)
+        if arguments is not None and arguments.ddp_timeout != type(arguments).ddp_timeout:
+            set_timeout(self._mesh.get_all_groups(), arguments.ddp_timeout_delta)  # they may be older than `arguments`
 
     def set_requires_gradient_sync(self: Any, requires_gradient_sync: bool, *, recurse: bool = True) -> None:
         super().set_requires_gradient_sync(requires_gradient_sync, recurse=recurse)  # type: ignore[misc]
-        for layer in self.moe_layers().values():
-            layer.exchange.synchronize = requires_gradient_sync
+        for exchange in self._exchanges:
+            exchange.synchronize = requires_gradient_sync
 
     def save_pretrained(self: Any, *args: Any, state_dict: dict[str, Any] | None = None, **kwargs: Any) -> None:
         """Write an ordinary checkpoint from rank 0. All ranks must call this, unless given the whole `state_dict`."""

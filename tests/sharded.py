@@ -10,7 +10,8 @@ from torch.distributed.tensor import DTensor
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 import hf_moe
-from tests.helpers import PAD, perturb, random_ids, relative_error, tiny_model
+from tests.helpers import FAMILIES, PAD, perturb, random_ids, relative_error, tiny_model
+from tests.stock_models import tiny_stock
 
 GLOBAL_BATCH = 8
 EVALUATES_UNTRAINED = compare_versions("accelerate", ">=", "1.16")  # before that, FSDP2 wanted an optimiser first
@@ -36,8 +37,12 @@ class Run:
         return replace(self, expert_parallel_size=expert_parallel_size, schedule=schedule)
 
     def model(self):
-        dense = tiny_model(self.family, self.head)
-        model = hf_moe.convert_to_moe(dense, hf_moe.MoEConfig(**{"num_experts": 8} | self.moe))
+        if self.family in FAMILIES:
+            model = hf_moe.convert_to_moe(
+                tiny_model(self.family, self.head), hf_moe.MoEConfig(**{"num_experts": 8} | self.moe)
+            )
+        else:
+            model = hf_moe.prepare_moe(tiny_stock(self.family), **self.moe)
         model = perturb(with_lora(perturb(model)) if self.lora else model)
         if self.expert_parallel_size is None:
             return model

@@ -5,6 +5,11 @@ need. It has no setting for this. Its own switch works only on accelerators, and
 """
 
 import os
+import weakref
+from collections.abc import Iterable
+from datetime import timedelta
+from functools import partial
+from typing import Any
 
 import torch
 from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
@@ -71,24 +76,42 @@ def _refuse_other_sharding() -> None:
             )
 
 
-class _ShardedAndWhole:
-    """A checkpoint format that is both of accelerate's.
+def adopt_trainer(trainer: Any, device_type: str) -> None:
+    """Put a Trainer, which has built its Accelerator for DDP, in FSDP2 mode."""
+    if not hasattr(trainer, "is_fsdp_enabled"):  # it has no Accelerator yet
+        return
+    if not isinstance(AcceleratorState._shared_state.get("fsdp_plugin"), _Plugin):
+        announce_fsdp(device_type)
+    trainer.is_fsdp_enabled = True
+    if "save_model" not in vars(trainer):
+        trainer.save_model = partial(_save_whole_model, weakref.ref(trainer))
 
-    accelerate compares it with SHARDED_STATE_DICT, and has each rank write its own weights and optimiser state with
-    Distributed Checkpoint. Trainer looks for FULL_STATE_DICT in its name, and without that `save_model` writes nothing.
-    """
 
-    def __eq__(self, other: object) -> bool:
-        return other == StateDictType.SHARDED_STATE_DICT
+def _save_whole_model(reference: weakref.ref, *args: Any, **kwargs: Any) -> None:
+    """Each rank writes its own training state, but `save_model` writes nothing unless the state is to be whole."""
+    trainer: Any = reference()
+    plugin = trainer.accelerator.state.fsdp_plugin
+    sharded, plugin.state_dict_type = plugin.state_dict_type, StateDictType.FULL_STATE_DICT
+    try:
+        type(trainer).save_model(trainer, *args, **kwargs)
+    finally:
+        plugin.state_dict_type = sharded
 
-    def __str__(self) -> str:
-        return "FULL_STATE_DICT for the model, with sharded training state"
+
+def timeout_of(group: distributed.ProcessGroup) -> timedelta:
+    """How long a collective of `group` waits for the other ranks."""
+    return group._get_backend(group._device_types[0]).options._timeout  # type: ignore[attr-defined]
+
+
+def set_timeout(groups: Iterable[distributed.ProcessGroup], timeout: timedelta) -> None:
+    for group in groups:
+        if timeout_of(group) != timeout:
+            distributed.distributed_c10d._set_pg_timeout(timeout, group)
 
 
 class _Plugin(FullyShardedDataParallelPlugin):
     def __init__(self) -> None:
         super().__init__(fsdp_version=2, state_dict_type="SHARDED_STATE_DICT")
-        self.state_dict_type = _ShardedAndWhole()
 
     def set_auto_wrap_policy(self, model: nn.Module) -> None:
         """accelerate calls this as it prepares `model`. It would leave mixed precision to FSDP, which is set up."""

@@ -1,5 +1,6 @@
 """What a subclass of a dense Transformers model must override, of the parts that Transformers keeps private."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 from torch import distributed, nn
@@ -53,3 +54,21 @@ def become(module: nn.Module, cls: type[nn.Module]) -> None:
     module.__class__ = cls
     if "_old_forward" in vars(module):  # the hook of a `device_map` holds on to the forward that it wrapped
         vars(module)["_old_forward"] = cls.forward.__get__(module)
+
+
+def lookalike(original: type, bases: tuple[type, ...], **members: Any) -> Any:
+    """A class that passes for `original`. Transformers saves a model's class name, and looks its source up by it."""
+    return type(original.__name__, bases, {"__module__": original.__module__, **members})
+
+
+def load_after(
+    prepare: Callable[[PreTrainedModel], None], cls: type[PreTrainedModel], *args: Any, **kwargs: Any
+) -> Any:
+    """`cls.from_pretrained(*args, **kwargs)`, which lets `prepare` change the model while it is on the meta device."""
+
+    def load_weights(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+        model.__class__ = cls
+        prepare(model)
+        return cls._load_pretrained_model(model, *args, **kwargs)
+
+    return lookalike(cls, (cls,), _load_pretrained_model=staticmethod(load_weights)).from_pretrained(*args, **kwargs)

@@ -12,11 +12,11 @@ IGNORE_INDEX = -100
 
 
 def running_trainer() -> Any:
-    """The Trainer whose `train` is under way on this thread, or None. It is found on the stack, by its type."""
+    """The Trainer that this thread is building or training, or None. It is found on the stack, by its type."""
     module = sys.modules.get("transformers.trainer")  # slow to import, and there is no Trainer without it
     frame: FrameType | None = sys._getframe()
     while module and frame:
-        if frame.f_code.co_name == "train":
+        if frame.f_code.co_name in ("__init__", "train"):
             for value in frame.f_locals.values():
                 if isinstance(value, getattr(module, "Trainer", ())):
                     return value
@@ -25,14 +25,14 @@ def running_trainer() -> Any:
 
 
 class MeetsTrainer(nn.Module):
-    """A module that is introduced to any Trainer which trains a model around it, before the first batch is drawn.
+    """A module that is introduced to any Trainer of a model around it, before the first batch is drawn.
 
     Until then a Trainer calls nothing that would reach through wrappers such as PEFT's, except that it lists the
-    model's modules, to clear their gradients.
+    model's modules: as it is built, and again to clear their gradients.
     """
 
     def meet(self, trainer: Any) -> None:
-        """Called once or more for each run."""
+        """Called many times, and first while `trainer` is only half built."""
         raise NotImplementedError
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:

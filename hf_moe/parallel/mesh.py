@@ -14,6 +14,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from hf_moe.compat.fsdp import set_timeout, timeout_of
 from hf_moe.parallel.exchange import Exchange
 from hf_moe.parallel.schedule import Schedule, divisors
 
@@ -43,7 +44,9 @@ def expert_mesh(expert_parallel_size: int, device_type: str) -> DeviceMesh:
 
 @cache  # a mesh's communicators hold device memory for as long as the `world` lasts
 def _mesh(size: int, device_type: str, world: distributed.ProcessGroup) -> DeviceMesh:
-    return init_device_mesh(device_type, (world.size() // size, size), mesh_dim_names=("dp", "ep"))
+    mesh = init_device_mesh(device_type, (world.size() // size, size), mesh_dim_names=("dp", "ep"))
+    set_timeout(mesh.get_all_groups(), timeout_of(world))  # new groups would have PyTorch's default
+    return mesh
 
 
 def keep_own_experts(experts: nn.Module, mesh: DeviceMesh, num_experts: int) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from hf_moe.layers import MoELayer, Routing, TopKRouter
 from hf_moe.layers.tap import Tap, attach
+from hf_moe.parallel import Exchange
 
 
 class Observed(NamedTuple):
@@ -83,6 +84,27 @@ class Site:
         """(E,): the assignments of this optimiser step so far."""
         raise ValueError(f"balance='global' needs a converted layer, which {self.name} is not. Use 'loss' or 'pooled'.")
 
+    @property
+    def exchange(self) -> Exchange | None:
+        """What moves tokens to other ranks' experts, if they are spread."""
+        raise NotImplementedError
+
+    def spread(self, exchange: Exchange) -> None:
+        """Have the experts, of which this rank holds only its own, called through `exchange`."""
+        raise NotImplementedError
+
+    def obstacle_to_spreading(self) -> str | None:
+        """Why the experts cannot be cut into ranks' parts, if they cannot."""
+        experts: Any = self.experts
+        if experts is not self.module.experts:
+            return "have an adapter. Put adapters on the other weights only, or train without expert parallelism"
+        stacks = [*experts.parameters(recurse=False)]
+        if not stacks or any(not stack.is_floating_point() for stack in stacks) or any(True for _ in experts.buffers()):
+            return "are not plain stacked weights. If they are quantised, load them without quantisation"
+        if getattr(experts, "has_post_expert_norm", False):
+            return "end in a norm that needs all of them. Train without expert parallelism"
+        return None
+
     # The rest is for the observer. `open` and `close` run inside a compiled block, so all layers must trace alike.
 
     def install(self) -> None:
@@ -131,6 +153,13 @@ class LayerSite(Site):
 
     def step_counts(self) -> Tensor:
         return self.module.step_counts()
+
+    @property
+    def exchange(self) -> Exchange | None:
+        return self.module.exchange
+
+    def spread(self, exchange: Exchange) -> None:
+        self.module.exchange = exchange
 
     def blank(self, tokens: int, device: torch.device) -> Tensor | None:
         if not isinstance(self.router, TopKRouter):

@@ -117,6 +117,9 @@ class _TrainingStep:
         self._trainer = weakref.ref(trainer)
         self._patched = vars(trainer).get("training_step")
 
+    def __reduce__(self) -> tuple[Any, ...]:  # a copy of the Trainer meets its model anew
+        return partial, (type(self._trainer()).training_step, self._trainer())  # type: ignore[attr-defined]
+
     def __call__(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         trainer: Any = self._trainer()
         weight = micro_batch_weight(trainer, inputs, args[0] if args else kwargs.get("num_items_in_batch"))

@@ -171,7 +171,7 @@ def refusals(folder):
             AutoModelForCausalLM.from_pretrained(folder, expert_parallel_size=size, schedule=schedule)
     with pytest.raises(ValueError, match="device_map='auto'"):
         AutoModelForCausalLM.from_pretrained(folder, expert_parallel_size=2, device_map="auto")
-    with pytest.raises(ValueError, match="converted model, not a LlamaForCausalLM"):
+    with pytest.raises(ValueError, match="LlamaForCausalLM .* has no MoE layer"):
         shard_experts(tiny_model(), 2)
     with mock.patch.dict(os.environ, ACCELERATE_USE_FSDP="true"), pytest.raises(ValueError, match="FSDP settings"):
         shard_experts(tiny_moe(), 2)
