@@ -54,9 +54,7 @@ def shard_experts(
     """
     sites = require_moe(model, "shard_experts")
     if base_model_of(model) is None:
-        raise ValueError(
-            f"shard_experts needs a Transformers model, not a {type(model).__name__}. Give MoELayer a group."
-        )
+        raise ValueError(f"shard_experts needs a Transformers model, not a {type(model).__name__}. See MoELayer.")
     if isinstance(model, FSDPModule):
         raise ValueError("The model is sharded already. To change the layout, save it and load it with the new one.")
     if len(sizes := {site.num_experts for site in sites}) > 1:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from hf_moe.compat.trainer import MeetsTrainer, label_share, micro_batch_weight
+from hf_moe.compat.trainer import MeetsTrainer, backward_keeps_graph, label_share, micro_batch_weight
 from hf_moe.sites import ForwardPass, Observer
 
 OWN_COEFFICIENT = "router_aux_loss_coef"
@@ -149,7 +149,7 @@ class _Step:
     def __init__(self, router_loss: RouterLoss) -> None:
         self._router_loss = router_loss
         self._passes: list[ForwardPass] = []
-        self._gated = False
+        self._gated = self._lost = False
         self.in_backward = False
 
     @contextmanager
@@ -162,7 +162,7 @@ class _Step:
         finally:
             router_loss.step = None
             listeners.remove(self)
-        if self.take() is not None and not self._gated:
+        if (self._lost or self.take() is not None) and not self._gated:
             warnings.warn(
                 "The routers' losses were not trained: training_step ran the model, but did not pass a loss to "
                 "self.accelerator.backward afterwards. Call that, or add moe_losses(model).total(...) yourself.",
@@ -170,8 +170,23 @@ class _Step:
             )
 
     def append(self, forward_pass: ForwardPass) -> None:
-        self._router_loss.of(forward_pass)  # now, under the autocast and the order of collectives of the pass
-        self._passes.append(forward_pass)
+        if self._router_loss.of(forward_pass) is not None:
+            self._passes.append(forward_pass)
+            self._forget_when_freed(forward_pass)
+
+    @torch.compiler.disable
+    def _forget_when_freed(self, forward_pass: ForwardPass) -> None:
+        """A step may take a gradient of its own first, as adversarial training does. That pass then has no graph."""
+        this, that = weakref.ref(self), weakref.ref(forward_pass)
+
+        def forget(_: Tensor) -> None:
+            if (step := this()) and that() in step._passes and not backward_keeps_graph():
+                step._passes.remove(that())  # type: ignore[arg-type]
+                step._lost = True
+
+        weights = [call.observed.weights for _, call in forward_pass.calls]
+        if last := [one for one in weights if one is not None and one.requires_grad][-1:]:
+            last[0].register_hook(forget)
 
     @torch.compiler.disable
     def gate(self, router_loss: Tensor) -> Tensor:
@@ -184,7 +199,7 @@ class _Step:
     def take(self) -> Tensor | None:
         """The mean loss of the passes since the last backward, if there is any to train."""
         losses = [one.router_loss for one in self._passes if one.router_loss is not None]
-        self._passes = []
+        self._passes, self._lost = [], False
         trained = [loss.to(losses[0].device) for loss in losses if loss.requires_grad]
         return torch.stack(trained).mean() if trained else None
 

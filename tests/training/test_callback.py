@@ -4,6 +4,7 @@ import warnings
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import Trainer
 
 from hf_moe import LoadBalancingCallback
 from tests.helpers import perturb, text_rows, tiny_model, tiny_moe, tiny_trainer
@@ -125,3 +126,19 @@ def test_host_does_not_wait_between_logs(tmp_path, device):
 def test_dense_model_is_refused(tmp_path):
     with pytest.raises(ValueError, match="LoadBalancingCallback needs a mixture of experts, and LlamaForCausalLM"):
         logs_of(tiny_model(), tmp_path)
+
+
+def test_warns_when_fp16_skips_step_after_step(tmp_path):
+    class Overflows(Trainer):
+        def train(self):
+            self.accelerator.scaler, self.accelerator.native_amp = torch.amp.GradScaler("cpu", init_scale=1e38), False
+            return super().train()
+
+        def compute_loss(self, *args, **kwargs):
+            return 1e10 * super().compute_loss(*args, **kwargs)
+
+    trainer = tiny_trainer(
+        tiny_moe(), text_rows(), tmp_path, trainer=Overflows, callbacks=[LoadBalancingCallback()], max_steps=11
+    )
+    with pytest.warns(UserWarning, match="The last 10 steps, up to step 10, trained nothing"):
+        trainer.train()
