@@ -68,7 +68,7 @@ class StockSite(Site):
         if "_tap" not in vars(router):
             attach(router, None)
             router.register_forward_pre_hook(_before_router)
-            router.register_forward_hook(_after_router, always_call=True)
+            router.register_forward_hook(_after_router)
 
     def blank(self, tokens: int, device: torch.device) -> Tensor | None:
         return None if self._top_k is None else torch.full((tokens, self._top_k), -1, device=device)
@@ -80,7 +80,10 @@ class StockSite(Site):
     def close(self) -> Observed:
         tap = self.router._tap
         attach(self.router, None)
-        return Observed() if tap is None else tap.observed
+        if tap is None:
+            return Observed()
+        tap.stop()  # in case the router raised
+        return tap.observed
 
     def record(self, observed: Observed, mask: Tensor | None) -> Call:
         # A layer that sees only some of the tokens, such as an image's, sees no padding.
@@ -107,6 +110,17 @@ class _RouterTap(TorchFunctionMode):
         self.first, self.num_experts, self.top_k = first, num_experts, top_k
         self.choices: Tensor | None = None
         self.observed = Observed()
+        self.intercepting = False
+
+    def start(self) -> None:
+        if self.first is not None:
+            self.intercepting = True
+            self.__enter__()
+
+    def stop(self) -> None:
+        if self.intercepting:
+            self.intercepting = False
+            self.__exit__(None, None, None)
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
@@ -127,18 +141,14 @@ class _RouterTap(TorchFunctionMode):
 
 
 def _before_router(router: Any, _: tuple) -> None:
-    if router._tap is not None and router._tap.first is not None:
-        router._tap.__enter__()
+    if router._tap is not None:
+        router._tap.start()
 
 
 def _after_router(router: Any, _: tuple, output: Any) -> Any:
     if (tap := router._tap) is None:
         return None
-    if tap.first is not None:
-        tap.__exit__(None, None, None)
-    if output is None:  # the router raised
-        return None
-
+    tap.stop()
     if isinstance(output, Tensor):  # logits, from which the block itself chooses
         logits, (weights, index) = output, output.softmax(-1).topk(tap.top_k)
     else:
