@@ -2,10 +2,13 @@
 
 import dataclasses
 import difflib
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cache
+from typing import Annotated, Any
+
+from annotated_types import Interval
+from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
 
 FORMAT_VERSION = 1
 MAX_EXPERTS = 1024
@@ -18,6 +21,13 @@ CHOICES: dict[str, tuple[str | None, ...]] = {
     "balance": ("loss", "pooled", "global", "bias", "none"),
     "init": ("copy", "drop", "random"),
 }
+
+# The rules that fields obey. Each ends with its words, for the error.
+Count = Annotated[int, Field(ge=1), "an integer of at least 1"]
+Weight = Annotated[FiniteFloat, Field(ge=0), "a finite number of at least 0"]
+Fraction = Annotated[float, Field(ge=0, lt=1), "a number of at least 0 and below 1"]
+Factor = Annotated[FiniteFloat | None, Field(gt=0), "a finite number above 0, or None"]
+Switch = Annotated[bool, "True or False"]
 
 
 @dataclass(frozen=True)
@@ -52,28 +62,28 @@ class MoEConfig:
         freeze_dense: Train only the routers and experts. None means True with `expert_rank`, and False otherwise.
     """
 
-    num_experts: int = 8
-    top_k: int = 2
+    num_experts: Annotated[int, Field(ge=1, le=MAX_EXPERTS), f"an integer from 1 to {MAX_EXPERTS}"] = 8
+    top_k: Count = 2
     layers: Sequence[int] | None = None
     router: str = "topk"
-    normalize_top_k: bool = True
-    capacity_factor: float | None = None
+    normalize_top_k: Switch = True
+    capacity_factor: Factor = None
     balance: str = "loss"
-    load_balancing_coef: float = 0.01
-    z_loss_coef: float = 0.001
+    load_balancing_coef: Weight = 0.01
+    z_loss_coef: Weight = 0.001
     init: str = "copy"
-    granularity: int = 1
-    shared_fraction: float = 0.0
-    expert_rank: int | None = None
-    seed: int = 0
-    jitter: float = 0.0
-    router_bias: bool = False
+    granularity: Count = 1
+    shared_fraction: Fraction = 0.0
+    expert_rank: Annotated[int | None, Field(ge=1, le=MAX_RANK), f"an integer from 1 to {MAX_RANK}, or None"] = None
+    seed: Annotated[int, Field(ge=0, lt=2**63), "an integer of at least 0 and below 2**63"] = 0
+    jitter: Fraction = 0.0
+    router_bias: Switch = False
     second_expert: str = "sample"
-    eval_capacity_factor: float | None = None
+    eval_capacity_factor: Factor = None
     drop_order: str | None = None
-    bias_update_rate: float = 0.001
-    drop_fraction: float = 0.5
-    freeze_dense: bool | None = None
+    bias_update_rate: Annotated[FiniteFloat, Field(gt=0), "a finite number above 0"] = 0.001
+    drop_fraction: Annotated[float, Field(gt=0, lt=1), "a number above 0 and below 1"] = 0.5
+    freeze_dense: Annotated[bool | None, "True, False or None"] = None
 
     def __post_init__(self) -> None:
         self._check_each()
@@ -88,7 +98,11 @@ class MoEConfig:
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "MoEConfig":
-        """Read what `to_dict` wrote, in this release or an earlier one. Missing fields take their defaults."""
+        """Read what `to_dict` wrote, in this release or an earlier one. Missing fields take their defaults.
+
+        Args:
+            values: The fields by name, with or without `format_version`.
+        """
         if not isinstance(values, Mapping):
             raise ValueError(f"An MoE config maps field names to values, as in {{'num_experts': 8}}; got {values!r}.")
         values = dict(values)
@@ -106,28 +120,11 @@ class MoEConfig:
         return cls(**values)
 
     def _check_each(self) -> None:
-        check_integer("num_experts", self.num_experts, 1, MAX_EXPERTS)
-        check_integer("top_k", self.top_k, 1)
-        check_integer("granularity", self.granularity, 1)
-        check_integer("seed", self.seed, 0, 2**63 - 1)
-        if self.expert_rank is not None:
-            check_integer("expert_rank", self.expert_rank, 1, MAX_RANK)
-        for name in CHOICES:
-            check_choice(name, getattr(self, name))
-        for name in ("normalize_top_k", "router_bias"):
-            if not isinstance(getattr(self, name), bool):
-                raise ValueError(f"{name}={getattr(self, name)!r} must be True or False.")
-        if not isinstance(self.freeze_dense, bool | None):
-            raise ValueError(f"freeze_dense={self.freeze_dense!r} must be True, False or None.")
-        for name in ("load_balancing_coef", "z_loss_coef"):
-            check_number(name, getattr(self, name))
-        for name in ("shared_fraction", "jitter"):
-            check_number(name, getattr(self, name), below=1)
-        check_number("bias_update_rate", self.bias_update_rate, positive=True)
-        check_number("drop_fraction", self.drop_fraction, positive=True, below=1)
-        for name in ("capacity_factor", "eval_capacity_factor"):
-            if getattr(self, name) is not None:
-                check_number(name, getattr(self, name), positive=True)
+        for field in dataclasses.fields(self):
+            if field.name in CHOICES:
+                check_choice(field.name, getattr(self, field.name))
+            elif field.name != "layers":
+                _check(field.name, getattr(self, field.name), field.type)
         if self.layers is not None:
             if not isinstance(self.layers, list | tuple | range) or not self.layers:
                 raise ValueError(f"layers={self.layers!r} must list layer indexes, as in [1, 3], or be None for all.")
@@ -173,17 +170,25 @@ class MoEConfig:
         return getattr(self, name) != getattr(MoEConfig, name)
 
 
-def check_integer(name: str, value: object, least: int, most: float = math.inf) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
-        limits = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
-        raise ValueError(f"{name}={value!r} must be an integer {limits}.")
+def _check(name: str, value: object, rule: Any) -> None:
+    try:
+        _adapter(rule).validate_python(value, strict=True)  # strict, so nothing is coerced: True is no integer
+    except ValidationError:
+        raise ValueError(f"{name}={value!r} must be {rule.__metadata__[-1]}.") from None
 
 
-def check_number(name: str, value: object, *, positive: bool = False, below: float = math.inf) -> None:
-    in_range = isinstance(value, int | float) and (value > 0 if positive else value >= 0) and value < below
-    if isinstance(value, bool) or not in_range:
-        limits = ("above 0" if positive else "of at least 0") + ("" if below == math.inf else f" and below {below}")
-        raise ValueError(f"{name}={value!r} must be a finite number {limits}.")
+_adapter = cache(TypeAdapter)
+
+
+def check_integer(name: str, value: object, least: int, most: int | None = None) -> None:
+    limits = f"of at least {least}" if most is None else f"from {least} to {most}"
+    _check(name, value, Annotated[int, Interval(ge=least, le=most), f"an integer {limits}"])
+
+
+def check_number(name: str, value: object, *, positive: bool = False, below: float | None = None) -> None:
+    limits = ("above 0" if positive else "of at least 0") + ("" if below is None else f" and below {below}")
+    bounds = Interval(gt=0 if positive else None, ge=0, lt=below)
+    _check(name, value, Annotated[FiniteFloat, bounds, f"a finite number {limits}"])
 
 
 def check_choice(name: str, value: object) -> None:

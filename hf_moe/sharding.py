@@ -135,8 +135,8 @@ class _Sharded(MeetsTrainer):
 
     def meet(self, trainer: Any) -> None:
         adopt_trainer(trainer, self._mesh.device_type)
-        arguments = getattr(trainer, "args", None)
-        if arguments is not None and arguments.ddp_timeout != type(arguments).ddp_timeout:
+        arguments = trainer.args
+        if arguments.ddp_timeout != type(arguments).ddp_timeout:
             set_timeout(self._mesh.get_all_groups(), arguments.ddp_timeout_delta)  # they may be older than `arguments`
 
     def set_requires_gradient_sync(self: Any, requires_gradient_sync: bool, *, recurse: bool = True) -> None:

@@ -338,6 +338,18 @@ def test_a_trained_part_outlives_a_new_upload_of_its_dense_model(hub, model, tmp
     assert_same_weights(AutoModelForCausalLM.from_pretrained(tmp_path / "part"), model)
 
 
+def test_a_run_pins_the_revision_that_it_trained_from(hub, tmp_path):
+    tiny_model(seed=1).save_pretrained(tmp_path / "dense")
+    commit = hub.commit("acme/dense", contents(tmp_path / "dense"), "other")
+    (tmp_path / "text.txt").write_text("".join(f"{n} and {n} make {2 * n}.\n" for n in range(60)))
+    flags = "--model_name_or_path acme/dense --model_revision other --expert_rank 2 --save_trained_only --use_cpu"
+    flags += f" --dataset_name {tmp_path}/text.txt --output_dir {tmp_path}/out --max_length 16 --max_steps 1"
+    main(["train", *flags.split()])
+    record = json.loads((tmp_path / "out/config.json").read_text())["trained_only"]
+    assert record["dense_commits"] == {"acme/dense": commit}
+    assert "model.norm.weight" not in load((tmp_path / "out/model.trained.safetensors").read_bytes())
+
+
 def test_a_trained_part_of_a_local_model_is_not_uploaded(hub, tmp_path):
     model = convert_to_moe(AutoModelForCausalLM.from_pretrained(tmp_path / "dense"), MoEConfig(expert_rank=2))
     model.save_pretrained(tmp_path / "part", trained_only=True)

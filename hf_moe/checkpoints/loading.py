@@ -1,5 +1,6 @@
 """Opening the model that a command names, a folder or a Hub id, with errors for people."""
 
+import copy
 import json
 import os
 from collections.abc import Iterator
@@ -7,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError, safe_open
 from transformers import (
@@ -23,6 +25,7 @@ from transformers.utils import cached_file
 
 from hf_moe.folders import TOKENIZER_FILES, WEIGHT_FILES, files_matching
 from hf_moe.reports.figures import LogHistory
+from hf_moe.sites import require_moe
 
 Name = str | os.PathLike[str]
 
@@ -81,13 +84,10 @@ def check_whole(folder: Path) -> None:
 
 
 def load_moe(name: Name, revision: str | None = None, **options: Any) -> PreTrainedModel:
-    """Load a converted model, with the log of its training if that was saved beside it."""
+    """Load an MoE, converted or stock, with the log of its training if that was saved beside it."""
     config = read_config(name, revision)
-    if not hasattr(config, "moe"):
-        raise ValueError(
-            f"{name} is a stock {config.model_type} model. Name one that hf_moe has converted, "
-            "as `hf-moe train` and `hf-moe convert` do."
-        )
+    with torch.device("meta"):  # so that another kind of model is refused before its weights are fetched
+        require_moe(auto_class(config).from_config(copy.deepcopy(config), trust_remote_code=False), "This command")
     model = load_weights(name, config, revision=revision, **options)
     if state := _find(name, "trainer_state.json", revision):
         model.log_history = read_history(state)
@@ -111,6 +111,12 @@ def check_tokenizer(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig
             f"The tokenizer of {tokenizer.name_or_path} has {tokenizer.vocab_size:,} tokens, but the model embeds "
             f"{config.vocab_size:,}. Use the model's own tokenizer."
         )
+
+
+def load_history(name: Name, revision: str | None = None) -> LogHistory:
+    """The log that was saved beside a model or an adapter. Empty if none was."""
+    state = _find(name, "trainer_state.json", revision)
+    return read_history(state) if state else []
 
 
 def read_history(path: Name) -> LogHistory:

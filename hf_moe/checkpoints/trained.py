@@ -25,16 +25,20 @@ VARIANT = "trained"  # the file is model.trained.safetensors, which no loader mi
 _ACCESS = ("cache_dir", "force_download", "local_files_only", "proxies", "token")
 
 
-def pin_dense(name: str | None, destination: str | os.PathLike[str]) -> tuple[str, str | None]:
+def pin_dense(
+    name: str | None, destination: str | os.PathLike[str], revision: str | None = None
+) -> tuple[str, str | None]:
     """The name and the commit by which a checkpoint in `destination` will find the dense model `name` again.
 
     A relative path would hold in one working directory only, and a Hub id only until its owner's next upload.
+    `revision` is the branch, tag or commit that the dense model was loaded from.
     """
     with _dense_explained(name):
         if not name:
             raise OSError("It was not loaded from a folder or the Hub.")
         if not os.path.isdir(name):
-            return name, Path(cached_file(name, "config.json")).parent.name  # the cache names snapshots by commit
+            # The cache names snapshots by commit.
+            return name, Path(cached_file(name, "config.json", revision=revision)).parent.name
     if os.path.realpath(name) == os.path.realpath(destination):
         raise ValueError(
             f"{destination} holds the dense model, which a checkpoint of the trained part needs and would replace. "
@@ -54,7 +58,8 @@ def save_trained(
 
     They are found by comparing, not by `requires_grad`, so that nothing is lost however the model was changed.
     """
-    name, commit = pin_dense(getattr(model.config, "base_model_name_or_path", None), folder)
+    dense = getattr(model.config, "base_model_name_or_path", None)
+    name, commit = pin_dense(dense, folder, getattr(model.config, "base_model_revision", None))
     model.config.base_model_name_or_path = name
     inherited = _inherited(model.dense_class, model.config, model.dtype, revision=commit)
     state = model.state_dict() if state_dict is None else state_dict
@@ -88,6 +93,9 @@ def load_trained(load: Callable[..., Any], path: Any, config: PreTrainedConfig, 
     except SafetensorError as error:
         raise OSError(f"The weights of {path} are damaged ({error}). Save or download them again.") from error
     commit = record.get("dense_commits", {}).get(config.base_model_name_or_path)
+    vars(config).pop("base_model_revision", None)  # it may be that of another name
+    if commit:
+        config.base_model_revision = commit  # so that saving again compares with the same weights
     saved_head = auto_class(config)  # the digest covers its keys, whichever head is asked for now
     inherited = _inherited(saved_head, config, getattr(torch, record["dtype"]), revision=commit, **access)
     if _digest(inherited, trained) != record["dense_sha256"]:

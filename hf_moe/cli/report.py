@@ -19,7 +19,7 @@ _TEXTS_OF_A_LONE_SOURCE = 6
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a converted model: a folder or a Hub id")
+    parser.add_argument("model", metavar="MODEL", help="an MoE, or a PEFT adapter of one: a folder or a Hub id")
     parser.add_argument("data", metavar="DATA", nargs="*", help="files, folders or Hub ids, as for `hf-moe train`")
     parser.add_argument("--text", action="append", default=[], help="a text to compare; may be repeated")
     parser.add_argument("-o", "--output", type=Path, default="report.html", help="default: %(default)s")
@@ -37,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from hf_moe.checkpoints.adapters import is_adapter, load_adapted_moe, read_adapter_config
     from hf_moe.checkpoints.loading import check_tokenizer, load_moe, load_tokenizer, read_history
     from hf_moe.reports.measure import route, sizes_of
     from hf_moe.reports.page import render_page
@@ -47,13 +48,16 @@ def run(args: argparse.Namespace) -> None:
     check_integer("max_tokens", args.max_tokens, 1)
     check_integer("max_length", args.max_length, 1)
     tokenizer = load_tokenizer(args.tokenizer) if args.tokenizer else load_tokenizer(args.model, args.revision)
+    adapter = read_adapter_config(args.model, args.revision) if is_adapter(args.model, args.revision) else None
+    if tokenizer is None and not args.tokenizer and adapter and adapter.base_model_name_or_path:
+        tokenizer = load_tokenizer(adapter.base_model_name_or_path, adapter.revision)
     sources = _sources(args, tokenizer)
     history = args.trainer_state and read_history(args.trainer_state.expanduser())
 
-    model = load_moe(args.model, args.revision, device_map="auto")
+    model = (load_adapted_moe if adapter else load_moe)(args.model, args.revision, device_map="auto")
     if tokenizer is None:
         raise FileNotFoundError(f"{args.tokenizer or args.model} has no tokenizer. Name one with --tokenizer.")
-    check_tokenizer(tokenizer, model.config)
+    check_tokenizer(tokenizer, model.config.get_text_config())
     routing = route(model, tokenizer, sources, args.max_tokens, args.max_length)
 
     page = render_page(_short(args.model), sizes_of(model), routing, history or getattr(model, "log_history", ()))

@@ -78,8 +78,6 @@ def _refuse_other_sharding() -> None:
 
 def adopt_trainer(trainer: Any, device_type: str) -> None:
     """Put a Trainer, which has built its Accelerator for DDP, in FSDP2 mode."""
-    if not hasattr(trainer, "is_fsdp_enabled"):  # it has no Accelerator yet
-        return
     if not isinstance(AcceleratorState._shared_state.get("fsdp_plugin"), _Plugin):
         announce_fsdp(device_type)
     trainer.is_fsdp_enabled = True

@@ -12,13 +12,16 @@ IGNORE_INDEX = -100
 
 
 def running_trainer() -> Any:
-    """The Trainer that this thread is building or training, or None. It is found on the stack, by its type."""
+    """The Trainer that this thread is building or training, or None. It is found on the stack, by its type.
+
+    One that has yet to build its Accelerator does not count.
+    """
     module = sys.modules.get("transformers.trainer")  # slow to import, and there is no Trainer without it
     frame: FrameType | None = sys._getframe()
     while module and frame:
         if frame.f_code.co_name in ("__init__", "train"):
             for value in frame.f_locals.values():
-                if isinstance(value, getattr(module, "Trainer", ())):
+                if isinstance(value, getattr(module, "Trainer", ())) and hasattr(value, "is_fsdp_enabled"):
                     return value
         frame = frame.f_back
     return None

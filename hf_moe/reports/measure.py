@@ -1,4 +1,4 @@
-"""Measuring a converted model for reports and cards: its size, and where it sends tokens."""
+"""Measuring an MoE for reports and cards: its size, and where it sends tokens."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_moe.reports.figures import Routing, Sizes, Source
+from hf_moe.sites import Site, StockSite, base_model_of, observe, require_moe
 
 SAMPLE_TOKENS = 200
 TYPICAL_TOKENS = 8
@@ -19,12 +20,15 @@ TYPICAL_TOKENS = 8
 
 def sizes_of(model: PreTrainedModel) -> Sizes:
     """Works on the meta device too."""
-    config, layers = model.moe_config, model.moe_layers()
+    sites = require_moe(model, "A report")
     total = sum(parameter.numel() for parameter in model.parameters())
+    if len(sizes := {(site.num_experts, site.top_k) for site in sites}) > 1:
+        raise ValueError(f"A report needs MoE layers of one size, but these have (experts, top_k) of {sorted(sizes)}.")
+    num_experts, top_k = sites[0].num_experts, sites[0].top_k or model.moe_config.top_k
     # What all experts share, such as the base of low-rank ones, lies in child modules.
-    routed = sum(p.numel() for layer in layers.values() for p in layer.experts.parameters(recurse=False))
-    idle = routed // config.num_experts * (config.num_experts - config.top_k)
-    return Sizes(list(layers), config.num_experts, config.top_k, total, total - idle)
+    routed = sum(p.numel() for site in sites for p in site.experts.parameters(recurse=False))
+    idle = routed // num_experts * (num_experts - top_k)
+    return Sizes([site.index for site in sites], num_experts, top_k, total, total - idle)
 
 
 @contextmanager
@@ -48,8 +52,8 @@ def route(
     max_length: int = 512,
 ) -> Routing:
     """Read up to `max_tokens` of each named source's texts, `max_length` at a time."""
-    max_length = min(max_length, model.config.max_position_embeddings)
-    num_experts = model.moe_config.num_experts
+    sites = observe(model, "A report").sites
+    max_length, num_experts = _within_positions(model, max_length), sites[0].num_experts
     measured, all_ids, first_choices = [], [], []
     with evaluating(model):
         for name, texts in sources.items():
@@ -59,7 +63,7 @@ def route(
                     ids += text_ids
                     pieces += text_pieces
                     for window in torch.tensor([text_ids]).split(max_length, dim=1):
-                        choices.append(_choices(model, window))
+                        choices.append(_choices(model, sites, window))
                         bar.update(window.shape[1])
             if not ids:
                 raise ValueError(f"{name!r} holds no text. Give a file or a string that does.")
@@ -75,16 +79,16 @@ def route(
 
 def load_on_own_text(model: PreTrainedModel, rows: int = 16, length: int = 24) -> np.ndarray:
     """(L, E): the load on text that a language model writes itself, which takes neither data nor a tokenizer."""
-    length = min(length, model.config.max_position_embeddings)
+    sites, length = observe(model, "A card").sites, _within_positions(model, length)
     gpus = [model.device] if model.device.type == "cuda" else []
     with evaluating(model), torch.random.fork_rng(gpus):
         for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu.index] for gpu in gpus)):
             generator.manual_seed(0)
-        first = torch.randint(model.config.vocab_size, (rows, 1), device=model.device)
+        first = torch.randint(model.config.get_text_config().vocab_size, (rows, 1), device=model.device)
         sampling = {"do_sample": True, "num_beams": 1, "use_cache": True, "remove_invalid_values": True}
         new_tokens = {"min_new_tokens": length - 1, "max_new_tokens": length - 1, "pad_token_id": 0}
         ids = model.generate(first, attention_mask=torch.ones_like(first), **sampling, **new_tokens)
-        return _count(_choices(model, ids), model.moe_config.num_experts)
+        return _count(_choices(model, sites, ids), sites[0].num_experts)
 
 
 def _tokenize(
@@ -102,10 +106,23 @@ def _tokenize(
             return
 
 
-def _choices(model: PreTrainedModel, input_ids: Tensor) -> np.ndarray:
+def _within_positions(model: PreTrainedModel, length: int) -> int:
+    return min(length, getattr(model.config.get_text_config(), "max_position_embeddings", None) or length)
+
+
+def _choices(model: PreTrainedModel, sites: list[Site], input_ids: Tensor) -> np.ndarray:
     """(L, T, k): each token's experts, best first; E where one was dropped."""
-    model.base_model(input_ids.to(model.device), use_cache=False)
-    return np.stack([layer.routing.index.cpu().numpy() for layer in model.moe_layers().values()])
+    trunk = (base_model_of(model) or model).base_model
+    trunk(input_ids=input_ids.to(model.device), use_cache=False)
+    choices = []
+    for site in sites:
+        if (routing := site.routing) is None:
+            raise ValueError(f"{site.name} routes no text, so the model cannot be measured on it.")
+        index = routing.index
+        if isinstance(site, StockSite):  # whose router need not sort its choices
+            index = index.gather(1, routing.weights.argsort(dim=1, descending=True, stable=True))
+        choices.append(index.cpu().numpy())
+    return np.stack(choices)
 
 
 def _count(choices: np.ndarray, num_experts: int) -> np.ndarray:

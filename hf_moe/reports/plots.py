@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Mapping, Sequence
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,10 @@ from hf_moe.reports.figures import shares
 
 _HEAT = LinearSegmentedColormap.from_list("load", ["#5b9bd8", "#c4dcf2", "#f7f7f5", "#fbd0a8", "#ee8043"])
 _SCALE = LogNorm(1 / 4, 4)  # Load over an even share: half and double lie equally far from white.
-_LINES = ("#2f6fb3", "#e0692a", "#3c9368", "#8d5bb5", "#b8455f")
+# On the page, blue and orange mean load, and the other hues mean experts. So curves differ by their stroke alone.
+_STROKES = ("-", "--", ":", "-.", (0, (6, 2, 1, 2, 1, 2)))
+_MARKERS = ("o", "s", "^", "D", "x")
+_INK = "#1b2330"
 _GREY = "#5d6673"
 
 
@@ -47,9 +51,9 @@ def curves_svg(curves: Mapping[str, Mapping[int, float]]) -> bytes:
     """Named curves over the training steps, on one pair of axes."""
     figure = Figure(figsize=(6.4, 2.6), layout="constrained")
     axes = figure.subplots()
-    axes.set_prop_cycle(color=_LINES)
-    for name, points in curves.items():
-        axes.plot(list(points), list(points.values()), label=name, marker="o" if len(points) < 12 else "", markersize=4)
+    for (name, points), stroke, marker in zip(curves.items(), cycle(_STROKES), cycle(_MARKERS)):
+        style = {"color": _INK, "linestyle": stroke, "linewidth": 1.3, "marker": marker if len(points) < 12 else ""}
+        axes.plot(list(points), list(points.values()), label=name, markersize=4, **style)
     axes.set_xlabel("step", color=_GREY)
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
     axes.tick_params(colors=_GREY, length=0)

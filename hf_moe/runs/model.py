@@ -67,6 +67,8 @@ def load_model(recipe: Recipe, config: PreTrainedConfig, sharding: dict[str, Any
             options, sharding = options | sharding, {}
     model = loading.load_weights(settings.model_name_or_path, config, dtype=recipe.dtype, **options)
     if not find_moe(model):
+        if settings.model_revision:
+            model.config.base_model_revision = settings.model_revision
         return convert_to_moe(model, recipe.moe_config, **sharding)
     model = _ready(model, recipe)
     return shard_experts(model, **sharding) if sharding else model

@@ -97,7 +97,8 @@ def _check_dense(recipe: Recipe, config: PreTrainedConfig, plan: torch.nn.Module
     if not hasattr(plan, "moe_config"):
         raise ValueError(f"save_trained_only is for converted models, not {config.model_type}. Set use_peft instead.")
     name = config.base_model_name_or_path if hasattr(config, "moe") else config.name_or_path
-    dense, _ = pin_dense(name, Path(recipe.run.output_dir).expanduser())
+    revision = getattr(config, "base_model_revision", None) if hasattr(config, "moe") else recipe.model.model_revision
+    dense, _ = pin_dense(name, Path(recipe.run.output_dir).expanduser(), revision)
     if recipe.run.push_to_hub:
         check_dense_is_shared(dense)
 

@@ -6,11 +6,14 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
 
-from hf_moe import convert_to_moe
+from hf_moe import convert_to_moe, export_model
 from hf_moe.cli import main
 from hf_moe.reports.measure import route
 from tests.helpers import perturb, tiny_model, tiny_moe, tiny_tokenizer
+from tests.stock_models import tiny_stock
 
 MARKUP = '</div><script>document.title = "ran"</script><img src="/pixel.png"> {{ 6 * 7 }} &amp; naïve 日本語'
 LOG = [
@@ -115,6 +118,13 @@ def test_in_a_browser_the_page_is_quiet_offline_and_shows_markup_as_text(model, 
             shown = tokens.evaluate_all("all => all.map(t => [t.title, getComputedStyle(t).backgroundColor])")
             assert [title for title, _ in shown] == [f"expert {expert}" for expert in chosen]
             assert len({colour for _, colour in shown}) == len(set(map(tuple, shown))) == len(set(chosen))
+        of_experts = set(
+            page.eval_on_selector_all(".expert", "all => all.map(e => getComputedStyle(e).backgroundColor)")
+        )
+        hues = [float(colour.rstrip(")").split()[2]) for colour in of_experts]
+        assert len(hues) == 4 and all(
+            100 < hue % 360 < 180 or not 15 < hue % 360 < 295 for hue in hues
+        )  # no blue, no orange
         tokens.first.click()
         assert page.locator(".sample").first.locator("span:not(.plain)").count() == chosen.count(chosen[0])
 
@@ -162,3 +172,37 @@ def test_a_tokenizer_that_is_another_models_or_damaged_is_named(report, folder):
     (folder / "tokenizer.json").write_text("{}")
     with pytest.raises(SystemExit, match="tokenizer of .*moe cannot be read"):
         report("--text", "a")
+
+
+def first_choices(folder):
+    main(["report", str(folder), "--text", "To be, or not to be", "-o", str(folder / "report.html")])
+    page = (folder / "report.html").read_text(encoding="utf-8")
+    return [list(map(int, experts.split())) for experts in re.findall(r'data-experts="([\d ]+)"', page)]
+
+
+def best_by_logits(model):
+    output = model(**tiny_tokenizer()("To be, or not to be", return_tensors="pt"), output_router_logits=True)
+    return torch.stack(output.router_logits).argmax(-1).T.tolist()
+
+
+def test_an_export_gives_the_report_of_the_model_that_it_came_from(model, folder, tmp_path):
+    export_model(model, tmp_path / "stock")
+    tiny_tokenizer().save_pretrained(tmp_path / "stock")
+    assert first_choices(tmp_path / "stock") == first_choices(folder) == best_by_logits(model)
+
+
+def test_an_adapter_is_reported_on_its_base(tmp_path):
+    tiny_stock("qwen3_moe").save_pretrained(tmp_path / "base")
+    tiny_tokenizer().save_pretrained(tmp_path / "base")
+    lora = LoraConfig(r=2, target_modules=["v_proj"], target_parameters=["experts.gate_up_proj", "experts.down_proj"])
+    adapted = perturb(get_peft_model(AutoModelForCausalLM.from_pretrained(tmp_path / "base"), lora), std=0.3)
+    adapted.save_pretrained(tmp_path / "adapter")
+    (tmp_path / "adapter/trainer_state.json").write_text(json.dumps({"log_history": LOG}))
+    assert first_choices(tmp_path / "adapter") == best_by_logits(adapted) != first_choices(tmp_path / "base")
+    assert "No training log" not in (tmp_path / "adapter/report.html").read_text(encoding="utf-8")
+
+
+def test_a_dense_model_is_refused(tmp_path):
+    tiny_model().save_pretrained(tmp_path)
+    with pytest.raises(SystemExit, match="LlamaForCausalLM .* has no MoE layer"):
+        first_choices(tmp_path)
