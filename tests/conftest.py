@@ -11,6 +11,7 @@ GPUS_NEEDED = {"gpu": 1, "multi_gpu": 2}
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail the selected GPU tests where they cannot run")
+    parser.addoption("--no-skips", action="store_true", help="fail any test that would skip, but for want of a GPU")
     parser.addoption("--data-dir", type=Path, default=ROOT.parent / "shared" / "data", help="a folder of real text")
 
 
@@ -29,6 +30,23 @@ def pytest_runtest_setup(item):
         if item.get_closest_marker(mark) and torch.cuda.device_count() < needed:
             give_up = pytest.fail if item.config.getoption("--require-gpu") else pytest.skip
             give_up(f"needs {needed} CUDA device(s)")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    return report if any(map(item.get_closest_marker, GPUS_NEEDED)) else _fail_if_skipped(report, item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _fail_if_skipped((yield), collector.config)
+
+
+def _fail_if_skipped(report, config):
+    if report.skipped and config.getoption("--no-skips") and not hasattr(report, "wasxfail"):
+        report.outcome, report.longrepr = "failed", f"{report.longrepr[2]}, which --no-skips makes a failure"
+    return report
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

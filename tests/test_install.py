@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import pytest
 
@@ -71,10 +72,11 @@ def test_the_package_imports_without_datasets():
     run(sys.executable, "-c", "import sys; sys.modules['datasets'] = None; from hf_moe import *")
 
 
-def test_twenty_small_steps_teach_distilgpt2_shakespeare(installs, data_dir, tmp_path):
+def test_twenty_small_steps_teach_distilgpt2_the_python_manual(installs, tmp_path):
+    (text := tmp_path / "manual.txt").write_text("\n".join(topics.values()), encoding="utf-8")
     flags = "--model_name_or_path distilbert/distilgpt2 --model_revision main --num_experts 4 --max_steps 20"
     flags += " --max_length 64 --per_device_train_batch_size 2 --max_eval_samples 32 --save_strategy no"
-    hf_moe(installs, "train", "gpt2", *flags.split(), "--dataset_name", data_dir / "shakespeare.txt", cwd=tmp_path)
+    hf_moe(installs, "train", "gpt2", *flags.split(), "--dataset_name", text, cwd=tmp_path)
     log = json.loads((tmp_path / "runs/gpt2-moe/trainer_state.json").read_text())["log_history"]
     shutil.rmtree(tmp_path / "runs")  # pytest would keep its 700 MB
     before, after = (entry["eval_loss"] for entry in log if "eval_loss" in entry)

@@ -26,6 +26,8 @@ def run(args: argparse.Namespace) -> None:
 
     check_destination(args.output_dir, args.overwrite)
     model = load_moe(args.model, args.revision)
+    if not hasattr(model, "moe_config"):
+        raise ValueError(f"{args.model} is a stock {model.config.model_type} model already. Use it as it is.")
     tokenizer = load_tokenizer(args.model, args.revision)
     dtype = args.dtype and getattr(torch, args.dtype)
     error = export_model(model, args.output_dir, tokenizer=tokenizer, dtype=dtype, overwrite=args.overwrite)
