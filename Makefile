@@ -20,6 +20,11 @@ test-kills: $(VENV)/.installed-dev
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/pytest -m gpu --require-gpu
 
+# The checks that are too long for CI, or need other programs.
+.PHONY: test-types test-runtimes test-lowest
+test-types: $(VENV)/.installed-dev
+	$(BIN)/pytest tests/surgery/test_every_type.py --sweep -s
+
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

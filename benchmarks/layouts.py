@@ -5,7 +5,7 @@
 
 The comparison pretrains a small Llama, which sees a third of each domain's training text. Every arm then makes one
 pass over the other two thirds. Each arm's learning rate is searched in the same way, on the validation text, and the
-table gives the loss on the test text for three seeds at that rate. A smoke run has one seed and searches nothing.
+table gives the loss on the test text for three seeds at that rate. A smoke run has two seeds and searches nothing.
 """
 
 import argparse
@@ -73,6 +73,7 @@ class Study:
     batch: int
     rate: float
     seeds: int
+    search: bool = True
     rate_step: float = 2.0
     rows: Tensor = field(init=False)
     held_out: dict[str, dict[str, Tensor]] = field(init=False)
@@ -115,13 +116,13 @@ class Study:
             model = self.build(arm, seed)
             torch.manual_seed(seed)  # every arm sees the same order
             train(model, self.rows, self.batch, rate, router_factor=arm.router_factor)
-            if seed == 0 and self.seeds > 1:
+            if seed == 0 and self.search:
                 loss = statistics.fmean(self.losses(model, "validation").values())
                 validation[rate] = loss if math.isfinite(loss) else math.inf
             return self.losses(model, "test")
 
         best = self.rate * arm.rate
-        while self.seeds > 1 and len(validation) < MOST_RATES:
+        while self.search and len(validation) < MOST_RATES:
             nearby = best, best * self.rate_step, best / self.rate_step
             untried = [rate for rate in nearby if not any(math.isclose(rate, tried) for tried in validation)]
             if not untried:
@@ -164,7 +165,7 @@ def measure(args: argparse.Namespace, folder: str) -> dict[str, Any]:
         for _ in range(workers):
             pool.submit(start_worker, args.device)
         if args.smoke:
-            study = Study("distilbert/distilgpt2", args.device, batch=8, rate=2e-4, seeds=1)
+            study = Study("distilbert/distilgpt2", args.device, batch=8, rate=2e-4, seeds=args.seeds or 2, search=False)
             encode = encoder(AutoTokenizer.from_pretrained(study.model).backend_tokenizer, 128)
             study.read(encode, domains, texts, args.tokens or 49_152, args.held_out_tokens or 2048)
         else:
@@ -173,7 +174,7 @@ def measure(args: argparse.Namespace, folder: str) -> dict[str, Any]:
             )
             model.save_pretrained(folder)
             del model
-            study = Study(folder, args.device, batch=16, rate=1e-3, seeds=3, rate_step=args.rate_step)
+            study = Study(folder, args.device, batch=16, rate=1e-3, seeds=args.seeds or 3, rate_step=args.rate_step)
             rest = [text[len(text) // 3 :] for text in texts]
             study.read(encode, domains, rest, args.tokens or 720_896, args.held_out_tokens or 24_576)
         before = study.losses(study.build(ARMS["dense"], 0), "test")
@@ -245,10 +246,11 @@ def plot(results: dict[str, Any], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, help="the folder that domains.py reads")
-    parser.add_argument("--smoke", action="store_true", help="distilgpt2, one seed, 49,152 tokens an arm")
+    parser.add_argument("--smoke", action="store_true", help="distilgpt2, two seeds, 49,152 tokens an arm")
     parser.add_argument("--arms", nargs="+", default=list(ARMS), choices=ARMS)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=["cuda", "cpu"])
     parser.add_argument("--rate-step", type=float, default=2.0, help="the factor between the rates that are tried")
+    parser.add_argument("--seeds", type=int, help="how many to run each arm with")
     parser.add_argument("--pretraining-steps", type=int, default=800)
     parser.add_argument("--tokens", type=int, help="to fine-tune on")
     parser.add_argument("--held-out-tokens", type=int, help="of each domain, to validate and to test on")

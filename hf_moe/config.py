@@ -20,6 +20,7 @@ CHOICES: dict[str, tuple[str | None, ...]] = {
     "drop_order": (None, "tokens", "choices"),
     "balance": ("loss", "pooled", "global", "bias", "none"),
     "init": ("copy", "drop", "random"),
+    "slice_scale": ("output", "weights"),
 }
 
 # The rules that fields obey. Each ends with its words, for the error.
@@ -60,6 +61,8 @@ class MoEConfig:
         bias_update_rate: How far `balance="bias"` moves an expert's bias at each optimiser step.
         drop_fraction: The part of each expert's neurons that `init="drop"` redraws.
         freeze_dense: Train only the routers and experts. None means True with `expert_rank`, and False otherwise.
+        slice_scale: What is multiplied by `granularity`, to make up for narrow experts' smaller routing weights: their
+            "output", or their down-projections' "weights", which then learn that many times more slowly.
     """
 
     num_experts: Annotated[int, Field(ge=1, le=MAX_EXPERTS), f"an integer from 1 to {MAX_EXPERTS}"] = 8
@@ -84,6 +87,7 @@ class MoEConfig:
     bias_update_rate: Annotated[FiniteFloat, Field(gt=0), "a finite number above 0"] = 0.001
     drop_fraction: Annotated[float, Field(gt=0, lt=1), "a number above 0 and below 1"] = 0.5
     freeze_dense: Annotated[bool | None, "True, False or None"] = None
+    slice_scale: str = "output"
 
     def __post_init__(self) -> None:
         self._check_each()
@@ -161,6 +165,7 @@ class MoEConfig:
             ("second_expert", self.router == "gshard", "router='gshard'"),
             ("drop_order", has_capacity, "a capacity_factor"),
             ("bias_update_rate", self.balance == "bias", "balance='bias'"),
+            ("slice_scale", self.granularity > 1, "a granularity above 1"),
             ("drop_fraction", self.init == "drop", "init='drop'"),
         ):
             if self._is_set(name) and not applies:

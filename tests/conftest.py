@@ -12,6 +12,7 @@ GPUS_NEEDED = {"gpu": 1, "multi_gpu": 2}
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail the selected GPU tests where they cannot run")
     parser.addoption("--no-skips", action="store_true", help="fail any test that would skip, but for want of a GPU")
+    parser.addoption("--sweep", action="store_true", help="convert every model type, not just a few")
     parser.addoption("--data-dir", type=Path, default=ROOT.parent / "shared" / "data", help="a folder of real text")
 
 

@@ -15,6 +15,7 @@ from transformers import (
     AutoConfig,
     AutoModel,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
     AutoTokenizer,
     PreTrainedConfig,
@@ -50,6 +51,8 @@ def auto_class(config: PreTrainedConfig) -> Any:
     architecture = (config.architectures or ["ForCausalLM"])[0]
     if architecture.endswith(("ForCausalLM", "LMHeadModel")):
         return AutoModelForCausalLM
+    if architecture.endswith("ForConditionalGeneration") and not config.is_encoder_decoder:
+        return AutoModelForImageTextToText
     if architecture.endswith("ForSequenceClassification"):
         return AutoModelForSequenceClassification
     if architecture.endswith("Model") and "DoubleHeads" not in architecture:
@@ -89,14 +92,16 @@ def load_moe(name: Name, revision: str | None = None, **options: Any) -> PreTrai
     with torch.device("meta"):  # so that another kind of model is refused before its weights are fetched
         require_moe(auto_class(config).from_config(copy.deepcopy(config), trust_remote_code=False), "This command")
     model = load_weights(name, config, revision=revision, **options)
-    if state := _find(name, "trainer_state.json", revision):
+    if state := find_file(name, "trainer_state.json", revision):
         model.log_history = read_history(state)
     return model
 
 
 def load_tokenizer(name: Name, revision: str | None = None) -> PreTrainedTokenizerBase | None:
     """None if the model was saved without one. Transformers would then make up an empty tokenizer."""
-    if not any(_find(name, file, revision) for file in TOKENIZER_FILES if file.startswith(("tokenizer.", "vocab."))):
+    if not any(
+        find_file(name, file, revision) for file in TOKENIZER_FILES if file.startswith(("tokenizer.", "vocab."))
+    ):
         return None
     try:
         return AutoTokenizer.from_pretrained(os.path.expanduser(name), revision=revision, trust_remote_code=False)
@@ -140,5 +145,6 @@ def _damage_explained(name: Name) -> Iterator[None]:
         raise OSError(f"The weights of {name} are damaged ({error}). Save or download them again.") from error
 
 
-def _find(name: Name, file: str, revision: str | None) -> str | None:
+def find_file(name: Name, file: str, revision: str | None) -> str | None:
+    """The path of a file of the model `name`, downloaded if need be. None if it has no such file."""
     return cached_file(os.path.expanduser(name), file, revision=revision, _raise_exceptions_for_missing_entries=False)

@@ -17,7 +17,8 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
 from hf_moe.checkpoints.loading import auto_class
-from hf_moe.upcycling.families import family_of
+from hf_moe.upcycling.blocks import slots_of
+from hf_moe.upcycling.form import learn_form
 from hf_moe.upcycling.weights import named_weights
 
 FORMAT_VERSION = 1
@@ -113,13 +114,11 @@ def _inherited(dense_class: Any, config: PreTrainedConfig, dtype: torch.dtype, *
     """The weights that conversion takes over as they are, by their keys in the converted model."""
     with _dense_explained(name := config.base_model_name_or_path):
         dense = dense_class.from_pretrained(name, dtype=dtype, trust_remote_code=False, **access)
-    family, paths = family_of(config), {module: path for path, module in dense.named_modules()}
-    blocks = family.blocks(dense)
     state: dict[str, Tensor] = {}
-    for index in config.moe["layers"] or range(len(blocks)):
+    for slot in slots_of(dense, config.moe["layers"]).values():
         if config.moe["expert_rank"] is not None:
-            state |= named_weights(f"{paths[blocks[index]]}.mlp.experts.base", family.read_mlp(blocks[index].mlp))
-        del blocks[index].mlp
+            state |= named_weights(f"{slot.path}.experts.base", learn_form(slot.mlp).read(slot.mlp))
+        delattr(slot.block, slot.name)
     state |= dict(dense.named_parameters())
     return {key: value.detach().contiguous() for key, value in state.items()}
 

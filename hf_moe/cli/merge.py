@@ -40,6 +40,7 @@ def run(args: argparse.Namespace) -> None:
 
     from hf_moe.data.sources import read_texts
     from hf_moe.surgery.merge import merge_to_moe
+    from hf_moe.surgery.runtimes import copy_processor, save_tokenizer
 
     if len(args.expert) < 2 or any(len(expert) not in (2, 3) for expert in args.expert):
         raise ValueError(f"got the experts {args.expert}. Give two or more, each as --expert MODEL TEXTS [FIELD].")
@@ -57,7 +58,8 @@ def run(args: argparse.Namespace) -> None:
     merged = merge_to_moe(models, samples, config, args.base, device=args.device)
     with model_folder(args.output_dir, args.overwrite) as folder:
         merged.save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
+        save_tokenizer(tokenizer, folder)
+        copy_processor(args.base or models[0], None, folder)
     print(f"Wrote {args.output_dir}. Its experts, from 0: {', '.join(models)}.")
 
 
@@ -70,7 +72,7 @@ def _common_tokenizer(names: list[str]) -> tuple[Any, int]:
     dense, *_ = [base_of_adapter(name) if is_adapter(name) else locate(name) for name in names]
     if not dense:
         raise ValueError(f"the adapter {names[0]} does not name its base model. Give it with --base.")
-    length = min(ROW_LENGTH, getattr(read_config(dense), "max_position_embeddings", ROW_LENGTH))
+    length = min(ROW_LENGTH, getattr(read_config(dense).get_text_config(), "max_position_embeddings", ROW_LENGTH))
     found = [(name, tokenizer) for name in dict.fromkeys([*names, dense]) if (tokenizer := load_tokenizer(name))]
     if not found:
         raise ValueError(f"none of {', '.join(names)} has a tokenizer. Save one into any of these folders.")

@@ -29,6 +29,10 @@ class DenseSubclass(PreTrainedModel):
     def _can_set_experts_implementation(cls) -> bool:
         return True
 
+    @classmethod
+    def is_custom_code(cls) -> bool:
+        return False  # else loading passes over a module that fills its children's buffers, as Falcon-H1's trunk does
+
     @property
     def _is_accelerate_prepared(self) -> bool:
         # An evaluation before training sets this, and accelerate would then skip DDP: each rank would train alone.
@@ -44,7 +48,9 @@ class DenseSubclass(PreTrainedModel):
     def _init_weights(self, module: nn.Module) -> None:
         """Transformers calls this for the weights that a checkpoint lacks."""
         if type(module).__module__.startswith("hf_moe.layers") and hasattr(module, "reset_parameters"):
-            module.reset_parameters()  # type: ignore[operator]
+            own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+            if not all(getattr(tensor, "_is_hf_initialized", False) for tensor in own):
+                module.reset_parameters()  # type: ignore[operator]
         else:
             super()._init_weights(module)
 

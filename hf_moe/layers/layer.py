@@ -99,6 +99,7 @@ class MoELayer(nn.Module):
             y = experts(tokens, routing.index, routing.weights)
         else:
             y = self.exchange(experts, tokens, routing.index, routing.weights, num_experts)
+        y = self.scale_routed(y)
         if self.shared_expert is not None:
             y = y + self.shared_expert(tokens)
 
@@ -130,6 +131,10 @@ class MoELayer(nn.Module):
         """Keep `routing` as the last call's. `has_graph` is whether autograd saw it, and `mask` is the model's."""
         # nn.Module's own setattr is slow enough to show in generation.
         object.__setattr__(self, "_last", _Call(routing, has_graph, mask))
+
+    def scale_routed(self, y: Tensor) -> Tensor:
+        """For subclasses: change the routed experts' sum `y` (T, width), before the shared expert's output is added."""
+        return y
 
     def routing_for_losses(self) -> Routing:
         """The last call's routing, in a form that passes gradients on even under reentrant checkpointing."""

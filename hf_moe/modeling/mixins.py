@@ -1,58 +1,63 @@
 """What a converted model does beyond the dense one. Each mixin goes before a dense class; see `classes.py`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any, ClassVar, TypeGuard
 
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.modeling_outputs import MoeCausalLMOutputWithPast, MoeModelOutputWithPast
 
 from hf_moe.checkpoints.trained import load_trained, save_trained
+from hf_moe.compat.models import has_device_hook
 from hf_moe.compat.subclassing import DenseSubclass, become
 from hf_moe.config import MoEConfig
 from hf_moe.hub import push_model
-from hf_moe.modeling.configuration import SENTINEL
+from hf_moe.modeling.configuration import SENTINEL, stored_config
 from hf_moe.parallel import Schedule
 from hf_moe.sharding import load_sharded
 from hf_moe.sites import Observer, padding_mask
 from hf_moe.training.router_loss import RouterLoss
-from hf_moe.upcycling.families import family_of
+from hf_moe.upcycling.blocks import slots_of
+from hf_moe.upcycling.form import UnfitMLP, check_form, learn_form
 from hf_moe.upcycling.mlp import MoEMLP, freezes_dense, moe_from_mlp
 
 TAGS = ["hf_moe", "moe"]
+_PLACE = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
 
 
 class MoEModel(DenseSubclass):
     """Any converted model."""
 
-    trunk_class: ClassVar[type[PreTrainedModel]]
+    converted_class: ClassVar[Callable[[type], type[PreTrainedModel]]]
     forward_arguments: ClassVar[tuple[str, ...]]
     model_tags: list[str] | None
 
     def __init__(self, config: PreTrainedConfig, *args: Any, **kwargs: Any) -> None:
+        check_not_zero3()
         super().__init__(config, *args, **kwargs)
         already_converted = isinstance(self.base_model, Trunk) and self.base_model is not self  # built by AutoModel
         self.adopt({} if already_converted else build_layers(self, self.moe_config))
 
     @property
     def moe_config(self) -> MoEConfig:
-        return MoEConfig.from_dict(self.config.moe)
+        return stored_config(self.config.moe)
 
     def moe_layers(self) -> dict[int, MoEMLP]:
         """The MoE layers, by the index of their block."""
-        blocks = family_of(self.config).blocks(self)
-        return {index: blocks[index].mlp for index in sorted(self.config.moe["layers"] or range(len(blocks)))}
+        return {index: slot.mlp for index, slot in slots_of(self, self.config.moe["layers"]).items()}
 
     def adopt(self, layers: dict[int, MoEMLP]) -> None:
         """Put `layers` in place of the dense MLPs of those blocks."""
         self.config.moe = self.moe_config.to_dict()  # with every field, as forward reads them without defaults
-        for index, layer in layers.items():
-            family_of(self.config).blocks(self)[index].mlp = layer
-        become(self.base_model, self.trunk_class)
+        for index, slot in slots_of(self, list(layers)).items() if layers else ():
+            slot.put(layers[index])
+        if not isinstance(trunk := self.base_model, Trunk):
+            become(trunk, type(self).converted_class(type(trunk)))
         # Transformers records, as it builds a class, which outputs that class can return: hidden states, for one.
-        PreTrainedModel.__init__(object.__new__(self.trunk_class), self.config)
+        PreTrainedModel.__init__(object.__new__(type(trunk)), self.config)
         self.base_model.watch_layers()
         self.model_tags = list(dict.fromkeys([*(self.model_tags or []), *TAGS]))
         self._freeze()
@@ -65,6 +70,11 @@ class MoEModel(DenseSubclass):
         if wants_sharding(expert_parallel_size, schedule):
             return load_sharded(cls, expert_parallel_size, schedule, *args, **kwargs)
         load = super().from_pretrained
+        if args and args[0] is not None and "config" not in kwargs:  # called on the class itself, as TRL does
+            place = {name: kwargs[name] for name in _PLACE if name in kwargs}
+            if "trained_only" in (stored := cls.config_class.get_config_dict(args[0], **place)[0]):
+                overrides = {name: kwargs.pop(name) for name in stored.keys() & kwargs.keys() - {"dtype"}}
+                kwargs["config"] = cls.config_class.from_dict(stored | overrides)
         if hasattr(kwargs.get("config"), "trained_only"):
             load = partial(load_trained, load)
         loaded = load(*args, **kwargs)
@@ -95,8 +105,7 @@ class MoEModel(DenseSubclass):
         """Do nothing. Transformers calls this after reading the stub, and would then save our source with the model."""
 
     def _argument(self, name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
-        position = self.forward_arguments.index(name)
-        return args[position] if position < len(args) else kwargs.get(name)
+        return dict(zip(self.forward_arguments, args, strict=False)).get(name, kwargs.get(name))
 
     def _freeze(self) -> None:
         config, layers = self.moe_config, self.moe_layers().values()
@@ -162,9 +171,12 @@ class CausalLM(MoEModel):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         output = super().forward(*args, **kwargs)
+        trunk, labels = self.base_model, self._argument("labels", args, kwargs)
+        if labels is not None and trunk.training and trunk.moe_observer.last.own_losses is None:
+            output = _with_first(output, trunk.router_loss.add_to(output[0]))  # this head has a loss of its own
         if not _wants_router_logits(self, kwargs):
             return output
-        forward_pass = self.base_model.moe_observer.last
+        forward_pass = trunk.moe_observer.last
         balance = forward_pass.losses(self.config.moe["balance"]).balance
         return _with_routing(output, MoeCausalLMOutputWithPast, aux_loss=balance, router_logits=forward_pass.logits())
 
@@ -180,15 +192,32 @@ class Classifier(MoEModel):
 
 
 def build_layers(model: PreTrainedModel, config: MoEConfig, experts: range | None = None) -> dict[int, MoEMLP]:
-    """The MoE layers for a dense `model`, which stays as it is."""
-    blocks = family_of(model.config).blocks(model)
-    if config.layers is not None and max(config.layers) >= len(blocks):
+    """The MoE layers for a dense `model`, which stays as it is. All its MLPs are checked before any layer is built."""
+    slots, forms = slots_of(model, config.layers), {}
+    for index, slot in slots.items():
+        try:
+            forms[index] = learn_form(slot.mlp)
+            if any(weight.is_meta for weight in slot.mlp.parameters()) and any(
+                map(has_device_hook, slot.mlp.modules())
+            ):
+                raise UnfitMLP(
+                    "is offloaded. Load the model without offloading, or convert it on disk with `hf-moe convert`"
+                )
+            check_form(slot.mlp, forms[index])
+        except UnfitMLP as fault:
+            name = slot.name if fault.part is None else f"{slot.name}.{fault.part}"
+            raise ValueError(
+                f"{model.config.model_type} cannot be converted: {name} of layer {index} {fault}."
+            ) from None
+    return {index: moe_from_mlp(slot.mlp, forms[index], config, index, experts) for index, slot in slots.items()}
+
+
+def check_not_zero3() -> None:
+    if is_deepspeed_zero3_enabled():
         raise ValueError(
-            f"layers={list(config.layers)} names layer {max(config.layers)}, but the model has {len(blocks)}. "
-            f"Use indexes from 0 to {len(blocks) - 1}."
+            "DeepSpeed ZeRO-3 splits each weight as it is made, so the MLPs cannot be turned into experts. Use "
+            "ZeRO-2, FSDP or expert_parallel_size, or train the stock model that `hf-moe export` writes."
         )
-    indexes = config.layers or range(len(blocks))
-    return {index: moe_from_mlp(blocks[index].mlp, model.config, config, index, experts) for index in indexes}
 
 
 def wants_sharding(expert_parallel_size: int | None, schedule: Schedule | None) -> TypeGuard[int]:
@@ -211,4 +240,10 @@ def _wants_router_logits(model: MoEModel, kwargs: dict[str, Any]) -> bool:
 
 def _with_routing(output: Any, cls: type, **routing: Any) -> Any:
     """`output` as an MoE's output class, or as a tuple that ends with the router logits."""
-    return (*output, routing["router_logits"]) if isinstance(output, tuple) else cls(**output, **routing)
+    if isinstance(output, tuple):
+        return *output, routing["router_logits"]
+    if {field.name for field in fields(output)} <= {field.name for field in fields(cls)} | {"cross_attentions"}:
+        return cls(**output, **routing)
+    for name, value in routing.items():  # it has fields that the MoE's class lacks, as for images
+        output[name] = value
+    return output

@@ -1,6 +1,8 @@
 """The model and the tokenizer of a recipe."""
 
 import copy
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,6 @@ from hf_moe.runs.adapter import add_adapter
 from hf_moe.sharding import shard_experts
 from hf_moe.sites import find_moe, require_moe
 from hf_moe.surgery.convert import convert_to_moe
-from hf_moe.upcycling.families import family_of
 
 DEFAULT_MAX_LENGTH = 1024
 # The fields of MoEConfig that steer training alone, and so may change for a model that is an MoE already.
@@ -55,7 +56,7 @@ def plan_model(recipe: Recipe, config: PreTrainedConfig) -> Any:
     return convert_to_moe(model, recipe.moe_config)
 
 
-def load_model(recipe: Recipe, config: PreTrainedConfig, sharding: dict[str, Any]) -> Any:
+def load_model(recipe: Recipe, config: PreTrainedConfig, sharding: dict[str, Any], resumed: Sequence[Path] = ()) -> Any:
     """The model that `recipe` trains. `config` is that of its checkpoint, and `sharding` has its layout."""
     settings = recipe.model
     if expert_format(recipe, config):
@@ -69,7 +70,10 @@ def load_model(recipe: Recipe, config: PreTrainedConfig, sharding: dict[str, Any
     if not find_moe(model):
         if settings.model_revision:
             model.config.base_model_revision = settings.model_revision
-        return convert_to_moe(model, recipe.moe_config, **sharding)
+        moe = recipe.moe_config
+        if resumed and moe.granularity > 1:  # the checkpoint's weights decide
+            moe = replace(moe, slice_scale=loading.read_config(resumed[-1]).moe["slice_scale"])
+        return convert_to_moe(model, moe, **sharding)
     model = _ready(model, recipe)
     return shard_experts(model, **sharding) if sharding else model
 
@@ -138,7 +142,6 @@ def _check_dense(recipe: Recipe, model: Any) -> None:
     name = recipe.model.model_name_or_path
     if any("Expert" in type(module).__name__ or "Moe" in type(module).__name__ for module in model.modules()):
         require_moe(model, "hf-moe train")  # says why it is not served
-    family_of(model.config)  # refuses an unknown one
     if hasattr(model.config, "quantization_config"):
         raise ValueError(f"{name} is quantised, and cannot be converted. Start from the model that it was made from.")
     if recipe.adapter.use_peft:

@@ -1,22 +1,21 @@
 """`convert_to_moe`: the checks, then the patch."""
 
 import copy
+import gc
 import warnings
+from dataclasses import fields
 
-import torch
-from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
+from hf_moe.compat.auto import forget_stored_names
+from hf_moe.compat.subclassing import become
 from hf_moe.config import MoEConfig
-from hf_moe.modeling.classes import MOE_CLASSES
+from hf_moe.modeling.classes import dense_classes, moe_class
 from hf_moe.modeling.configuration import SENTINEL
-from hf_moe.modeling.mixins import MoEModel, become, build_layers, wants_sharding
+from hf_moe.modeling.mixins import MoEModel, build_layers, check_not_zero3, wants_sharding
 from hf_moe.parallel import Schedule
 from hf_moe.sharding import distribute, plan_sharding
-from hf_moe.upcycling.families import family_of
-
-DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+from hf_moe.upcycling.blocks import blocks_of
 
 
 def convert_to_moe(
@@ -29,13 +28,21 @@ def convert_to_moe(
     """Replace the MLPs of `model` by mixtures of experts, in place, and return it.
 
     With the default `config` the result computes what `model` did, until it is trained. After an error `model` is
-    as it was. With `expert_parallel_size`, each rank builds only its own experts; see `shard_experts`.
+    as it was.
+
+    Args:
+        model: A dense language model, its classifier or its trunk, whose blocks each have a plain or a gated MLP. Of
+            a vision-language model, the text tower is converted.
+        config: The experts and their router; by default eight copies of each MLP, of which a token uses two.
+        expert_parallel_size: Spread the experts over this many ranks, each of which builds only its own. See
+            `shard_experts`.
+        schedule: How those ranks exchange tokens.
     """
     config = MoEConfig() if config is None else config
     if not isinstance(config, MoEConfig):
         raise TypeError(f"config must be an MoEConfig, not {config!r}. For a dict, use MoEConfig(**fields).")
+    check_not_zero3()
     _check_model(model)
-    _check_mlps(model, config)
     sharding = None
     if wants_sharding(expert_parallel_size, schedule):
         sharding = plan_sharding(expert_parallel_size, config.num_experts, schedule)
@@ -43,19 +50,10 @@ def convert_to_moe(
     layers = build_layers(model, config, sharding.experts if sharding else None)
     _warn_if_inexact(config)
 
-    moe_class = MOE_CLASSES[type(model)]
-    model_config = copy.deepcopy(model.config)  # other models may share the dense one
-    model_config.__class__ = moe_class.config_class
-    vars(model_config).pop("model_type", None)  # loading leaves the dense type on the instance
-    vars(model_config).pop("auto_map", None)
-    model_config.moe = config.to_dict()
-    model_config.architectures = [moe_class.__name__]
-    model_config.base_model_name_or_path = model.name_or_path
-    model_config._experts_implementation = SENTINEL
-    for module in model.modules():
-        if isinstance(getattr(module, "config", None), PreTrainedConfig):
-            module.config = model_config
-    become(model, moe_class)
+    cls = moe_class(type(model))
+    _replace_config(model, cls, config)
+    forget_stored_names(model)
+    become(model, cls)
     model.adopt(layers)
     if sharding:
         distribute(model, sharding)
@@ -74,45 +72,52 @@ def _check_model(model: object) -> None:
             f"A {name} is not a Transformers model. Pass what AutoModelForCausalLM.from_pretrained returns, and wrap "
             "it (for PEFT, compilation or DDP) after converting it. For other PyTorch models there is MoELayer."
         )
-    family = family_of(model.config)
-    if type(model) not in MOE_CLASSES:
-        known = [cls.__name__ for cls in MOE_CLASSES if cls.config_class.model_type == family.model_type]
-        raise ValueError(f"A {name} cannot be converted. Load the model as one of: {', '.join(known)}.")
-
-
-def _check_mlps(model: PreTrainedModel, config: MoEConfig) -> None:
-    family = family_of(model.config)
-    for index, block in enumerate(family.blocks(model)):
-        if config.layers is not None and index not in config.layers:
-            continue
-        projections = family.projections(block.mlp)
-        for name, linear in projections.items():
-            if fault := _fault(linear):
-                raise ValueError(f"mlp.{name} of layer {index} {fault}.")
-        for name, _ in block.mlp.named_parameters():
-            if name.partition(".")[0] not in projections:
-                raise ValueError(
-                    f"mlp.{name} of layer {index} is a weight that experts have no place for. "
-                    "Use a model whose activation has no weights."
-                )
-
-
-def _fault(linear: nn.Module | None) -> str | None:
-    """Why this is no plain linear layer, if it is not."""
-    if linear is None or type(linear) not in (nn.Linear, Conv1D):
-        return (
-            f"is a {type(linear).__name__}, not a plain linear layer. If it is quantised, load the model without "
-            "quantisation; if it has an adapter, call merge_and_unload() first"
+    if any("expert" in key for key, _ in model.named_parameters()):
+        raise ValueError(
+            f"{name} has experts already, and needs no conversion. Ready it for training with prepare_moe, or load "
+            'it with experts_implementation="hf_moe".'
         )
-    weight = linear.weight
-    if type(weight) is not nn.Parameter or weight.dtype not in DTYPES:
-        return (
-            f"has a quantised or sharded weight ({type(weight).__name__} of {weight.dtype}). "
-            "Load the model whole, in float32, bfloat16 or float16"
+    if model.base_model is model and (owner := _owner(model)) is not None:
+        raise ValueError(
+            f"This {name} is part of a {type(owner).__name__}, which would lose its experts when it is saved and "
+            "loaded. Convert that whole model: only its text tower is changed."
         )
-    if weight.is_meta and hasattr(linear, "_hf_hook"):
-        return "is offloaded. Load the model without offloading, or convert it on disk with `hf-moe convert`"
-    return None
+    known = dict.fromkeys(dense_classes(model.config_class).values())
+    if model.config.is_encoder_decoder or not known:
+        raise ValueError(f"{name} cannot be converted: it is no decoder that an Auto class loads by its own config.")
+    if type(model) not in known:
+        raise ValueError(
+            f"A {name} cannot be converted. Load the model as one of: {', '.join(cls.__name__ for cls in known)}."
+        )
+    blocks_of(model)
+    if (model.base_model is model and model.can_generate()) or type(model.base_model.config) is not type(model.config):
+        raise ValueError(f"{name} cannot be converted: it does not keep its blocks in a base model of its own type.")
+
+
+def _owner(part: PreTrainedModel) -> PreTrainedModel | None:
+    """The convertible model that holds `part`, if any. A module does not know its parent, but the collector does."""
+    models = (thing for thing in gc.get_objects() if issubclass(type(thing), PreTrainedModel) and thing is not part)
+    owners = [model for model in models if part in model.modules()]
+    return next((model for model in owners if type(model) in dense_classes(model.config_class).values()), None)
+
+
+def _replace_config(model: PreTrainedModel, cls: type[MoEModel], moe: MoEConfig) -> None:
+    """Give `model` and its parts a converted copy of their config. Other models may share the dense one."""
+    dense_class, copies = type(model.config), dict[int, PreTrainedConfig]()
+    config = copy.deepcopy(model.config, copies)
+    config.__class__ = cls.config_class
+    for name in {field.name for field in fields(config)} - vars(config).keys():  # some types borrow another's model
+        if hasattr(model.config, name):
+            setattr(config, name, getattr(model.config, name))
+    vars(config).pop("model_type", None)  # loading leaves the dense type on the instance
+    vars(config).pop("auto_map", None)
+    config.moe = moe.to_dict()
+    config.architectures = [cls.__name__]
+    config.base_model_name_or_path = model.name_or_path
+    config._experts_implementation = SENTINEL
+    for module in model.modules():
+        if isinstance(own := getattr(module, "config", None), PreTrainedConfig):
+            module.config = config if type(own) is dense_class else copies.get(id(own), own)
 
 
 def _warn_if_inexact(config: MoEConfig) -> None:

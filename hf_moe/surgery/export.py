@@ -14,7 +14,10 @@ from hf_moe.folders import WEIGHT_FILES, files_matching, model_folder
 from hf_moe.kernels import use_kernels
 from hf_moe.reports.card_facts import write_card
 from hf_moe.reports.measure import evaluating
+from hf_moe.surgery.runtimes import add_version_4_keys, pitfalls, save_tokenizer
 from hf_moe.surgery.stock_layouts import Target, stock_config, stock_weights, target_of
+from hf_moe.upcycling.blocks import blocks_of
+from hf_moe.upcycling.weights import scales_output
 
 logger = logging.getLogger(__name__)
 
@@ -32,10 +35,12 @@ def export_model(
 ) -> float:
     """Write `model` as a stock Transformers checkpoint, which loads without hf_moe. `model` is left as it is.
 
-    Llama and Mistral become Mixtral, Qwen2 becomes Qwen2-MoE and Qwen3 becomes Qwen3-MoE. Low-rank experts are
-    expanded. The checkpoint is loaded back and compared with `model` before it appears at `path`.
+    Llama becomes Mixtral, Qwen3 becomes Qwen3-MoE, and so on. Low-rank experts are expanded, and a tied head is
+    written out. The checkpoint is loaded back and compared with `model` before it appears at `path`.
 
     Args:
+        model: A converted model.
+        path: The folder to write.
         tokenizer: Saved with the model, if given.
         dtype: Round the weights to this after the check. By default nothing is rounded: the export has the model's
             dtype, or float32 if its experts were expanded.
@@ -52,6 +57,7 @@ def export_model(
     with model_folder(path, overwrite) as folder:
         stock = _stock_model(model, target)
         stock.save_pretrained(folder)  # This cuts the stacks into the key for each expert that other runtimes read.
+        add_version_4_keys(folder)
         error = _difference(model, type(stock).from_pretrained(folder, experts_implementation="eager"))
         if not error <= TOLERANCE:
             raise ValueError(
@@ -63,12 +69,10 @@ def export_model(
                 file.unlink()
             stock.to(dtype).save_pretrained(folder)
         if tokenizer is not None:
-            tokenizer.save_pretrained(folder)
-    if (normalize := model.moe_config.normalize_top_k) != target.llama_cpp_renormalises:
-        logger.warning(
-            f"llama.cpp would compute something else: it runs every {target.name} as if "
-            f"normalize_top_k={not normalize}. If you mean to use it, train with that setting."
-        )
+            save_tokenizer(tokenizer, folder)
+        add_version_4_keys(folder)
+    for warning in pitfalls(stock.config):
+        logger.warning(warning)
     write_card(model, Path(path).expanduser(), stock_class=type(stock).__name__)
     return error
 
@@ -86,18 +90,25 @@ def _stock_model(model: PreTrainedModel, target: Target) -> PreTrainedModel:
     config = stock_config(model, target)
     with torch.device("meta"):
         stock = auto_class(config).from_config(config)
-    stock.load_state_dict(stock_weights(model, config), assign=True)
-    stock.tie_weights()
+    stock.load_state_dict(stock_weights(model, stock), assign=True)
     if model.can_generate():
         stock.generation_config = model.generation_config
-    return stock.float() if model.moe_config.expert_rank else stock
+    return stock.float() if _would_round(model) else stock
+
+
+def _would_round(model: PreTrainedModel) -> bool:
+    """Whether 16 bits could not hold the stock weights: sums of a base and a delta, or products with a scale."""
+    moe = model.moe_config
+    return moe.expert_rank is not None or (scales_output(moe) and moe.granularity.bit_count() > 1)
 
 
 def _difference(model: PreTrainedModel, stock: PreTrainedModel) -> float:
-    length = min(_PROBE_LENGTH, model.config.max_position_embeddings)
-    ids = torch.randint(model.config.vocab_size, (1, length), generator=torch.Generator().manual_seed(0))
-    # `model.bfloat16()` rounds the rotary frequencies, which no checkpoint holds.
-    stock.base_model.rotary_emb.to(model.base_model.rotary_emb.inv_freq.dtype)
+    config = model.config.get_text_config()
+    length = min(_PROBE_LENGTH, config.max_position_embeddings)
+    ids = torch.randint(config.vocab_size, (1, length), generator=torch.Generator().manual_seed(0))
+    for name, buffer in model.named_buffers():
+        if name.endswith(".inv_freq"):  # `model.bfloat16()` rounds the rotary frequencies, which no checkpoint holds
+            stock.get_submodule(name.removesuffix(".inv_freq")).to(buffer.dtype)
     ours, theirs = _float32_output(model, ids), _float32_output(stock, ids)
     return ((theirs - ours).norm() / ours.norm()).item()
 
@@ -115,9 +126,10 @@ def _float32_output(model: PreTrainedModel, ids: Tensor) -> Tensor:
             weight, data = narrow.popitem()
             weight.data = data
 
-    trunk = model.base_model
-    head = [] if trunk is model else [child for child in model.children() if child is not trunk]
-    parts = [trunk.embed_tokens, *trunk.layers, trunk.norm, *head]
+    blocks = blocks_of(model)
+    inside = set(blocks.modules())
+    leaves = [module for module in model.modules() if module not in inside and not any(module.children())]
+    parts = [*blocks, *leaves]
     hooks = [part.register_forward_pre_hook(widen) for part in parts]
     hooks += [part.register_forward_hook(restore) for part in parts]
     try:

@@ -12,7 +12,8 @@ from hf_moe.layers import LowRankExperts
 from hf_moe.surgery.convert import convert_to_moe
 from hf_moe.surgery.merge_routers import Batch, fit_routers
 from hf_moe.surgery.merge_sources import Source, check_alike, open_source
-from hf_moe.upcycling.families import DenseMLP, family_of
+from hf_moe.upcycling.blocks import slots_of
+from hf_moe.upcycling.form import DenseMLP, learn_form
 
 
 @torch.no_grad()
@@ -51,9 +52,9 @@ def merge_to_moe(
         merged.name_or_path = ""  # the model card would call the first fine-tune the base
         for name, weight in merged.named_parameters():
             weight.copy_(sum(model.get_parameter(name).to(weight.device).double() for model in dense) / len(dense))
-    family, differ = family_of(merged.config), False
+    slots, differ = [slots_of(model, config.layers) for model in dense], False
     for index, layer in convert_to_moe(merged, config).moe_layers().items():
-        mlps = [family.read_mlp(family.blocks(model)[index].mlp) for model in dense]
+        mlps = [learn_form(own[index].mlp).read(own[index].mlp) for own in slots]
         stacked = DenseMLP._make(_stack(parts, layer.router.weight.device) for parts in zip(*mlps, strict=True))
         differ |= any(part is not None and bool((part != part[0]).any()) for part in stacked)
         _install(stacked, layer.experts, config.seed)
@@ -63,6 +64,7 @@ def merge_to_moe(
             'MLP; for LoRA, train with target_modules="all-linear".'
         )
     fit_routers(merged, samples)
+    merged.name_or_path = merged.config.name_or_path = ""  # TRL would load that source as the merge's reference
     return merged
 
 

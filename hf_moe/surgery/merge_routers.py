@@ -1,5 +1,6 @@
 """Routers for a merge, in closed form: ridge regression from each layer's input to the sample that it came from."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -80,7 +81,8 @@ def _read(batch: Batch, name: str, model: PreTrainedModel) -> tuple[Tensor, Tens
         ids = torch.atleast_2d(torch.as_tensor(fields["input_ids"], device=model.device))
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"{name} must yield batches of input_ids, not {batch!r:.80}. Tokenize text first.") from error
-    vocabulary, positions = model.config.vocab_size, model.config.max_position_embeddings
+    config = model.config.get_text_config()
+    vocabulary, positions = config.vocab_size, getattr(config, "max_position_embeddings", None) or math.inf
     if ids.is_floating_point() or ids.ndim != 2 or not ids.numel() or ids.shape[1] > positions:
         raise ValueError(
             f"{name} has a batch of {ids.dtype} {tuple(ids.shape)}. Give token ids (rows, 1 to {positions} tokens)."

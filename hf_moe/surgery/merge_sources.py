@@ -4,6 +4,7 @@ import copy
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import fields
 from typing import Any, NamedTuple
 
 from safetensors import SafetensorError
@@ -13,12 +14,15 @@ from transformers.utils import find_adapter_config_file, is_peft_available
 
 from hf_moe.checkpoints.loading import load_weights, read_config
 from hf_moe.modeling.mixins import MoEModel
-from hf_moe.upcycling.families import family_of
+from hf_moe.upcycling.blocks import blocks_of
 
 Source = nn.Module | str | os.PathLike[str]
 
 # Fields of a config that fine-tunes of one base may differ in, as they do not change what a layer computes.
-_HARMLESS = re.compile(r".*(drop|dropout|token_id)|use_cache|initializer_range|summary_.*")
+_HARMLESS = re.compile(
+    r".*(drop|dropout|token_id|initializer_range)|use_cache|cache_implementation|summary_.*|pretraining_tp"
+    r"|max_window_layers|use_sliding_window"  # these two count only through `layer_types` and `sliding_window`
+)
 
 
 class Dense(NamedTuple):
@@ -39,7 +43,7 @@ def open_source(source: Source, place: str, base: Dense | None = None) -> Dense:
             f"{place} is a {type(model).__name__}, which cannot be merged. Give a dense, unquantised Transformers "
             "model or a LoRA adapter."
         )
-    family_of(model.config)
+    blocks_of(model)  # refuses a model that has no MLPs
     return Dense(place, model)
 
 
@@ -95,8 +99,23 @@ def _apply_adapter(name: str, base: Dense | None) -> PreTrainedModel:
 
 
 def _description(model: PreTrainedModel) -> dict[str, Any]:
-    config = model.config
-    fields = type(config)().to_dict().keys() - PreTrainedConfig().to_dict().keys()
-    settings = {name: getattr(config, name) for name in sorted(fields) if not _HARMLESS.fullmatch(name)}
     shapes = {name: tuple(weight.shape) for name, weight in model.named_parameters()}
-    return {"class": type(model).__name__, "vocab_size": config.vocab_size, **settings, **shapes}
+    vocabulary = model.config.get_text_config().vocab_size
+    return {"class": type(model).__name__, "vocab_size": vocabulary, **_settings(model.config), **shapes}
+
+
+def _settings(config: PreTrainedConfig, prefix: str = "") -> dict[str, Any]:
+    """The fields that decide what a model computes, those of its towers included."""
+    names = {field.name for field in fields(config)} - {field.name for field in fields(PreTrainedConfig)}
+    settings: dict[str, Any] = {}
+    for name in sorted(name for name in names if not _HARMLESS.fullmatch(name)):
+        value = getattr(config, name, None)
+        if isinstance(value, PreTrainedConfig):
+            settings |= _settings(value, f"{prefix}{name}.")
+        elif name == "rope_parameters" and value:  # Transformers 4 also wrote `rope_type` as `type`
+            settings[prefix + name] = {key: part for key, part in value.items() if key != "type"}
+        else:
+            settings[prefix + name] = value
+    if set(getattr(config, "layer_types", None) or ()) == {"full_attention"}:
+        settings.pop(f"{prefix}sliding_window", None)
+    return settings

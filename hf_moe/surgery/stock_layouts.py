@@ -1,17 +1,20 @@
 """The stock MoE architectures that a converted model can be written as, and what each cannot express."""
 
 import copy
-from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields
 from typing import Any
 
+import torch
 from torch import Tensor
-from transformers import MixtralConfig, PreTrainedConfig, PreTrainedModel, Qwen2MoeConfig, Qwen3MoeConfig
+from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 
-from hf_moe.layers import LowRankExperts, MoELayer
-from hf_moe.upcycling.families import family_of
+from hf_moe.layers import LowRankExperts
+from hf_moe.modeling.configuration import dense_type
+from hf_moe.sites import Site, find_moe
 
-# Qwen2-MoE always has a shared expert. Where ours has none it gets zeros, as wide as one block of llama.cpp's K-quants.
+# Qwen's later MoEs always have a shared expert. Where ours has none it gets zeros, as wide as one block of llama.cpp's
+# K-quants.
 _UNUSED_SHARED_WIDTH = 256
 
 
@@ -20,28 +23,53 @@ class Target:
     """A stock MoE architecture."""
 
     name: str
-    config_class: type[PreTrainedConfig]
-    llama_cpp_renormalises: bool = True  # It does not read `norm_topk_prob`.
+    model_type: str
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """They switch off what the architecture has and a converted model lacks."""
+    sigmoid: bool = False
+    """Whether its router scores by a sigmoid, not a softmax."""
+    renormalises: bool = False
+    """Whether it does so whatever its config says."""
+
+    @property
+    def config_class(self) -> type[PreTrainedConfig]:
+        return CONFIG_MAPPING[self.model_type]
+
+    @property
+    def text_class(self) -> type[PreTrainedConfig]:
+        return self.config_class.sub_configs.get("text_config", self.config_class)
 
     def has(self, setting: str) -> bool:
-        return any(field.name == setting for field in fields(self.config_class))
+        return setting in _fields(self.text_class)
 
 
-_MIXTRAL = Target("Mixtral", MixtralConfig)
+_ERNIE = {"moe_num_shared_experts": 0, "moe_layer_start_index": 0}
+_EXAONE = {"first_k_dense_replace": 0, "routed_scaling_factor": 1.0}
 TARGETS = {
-    "llama": _MIXTRAL,
-    "mistral": _MIXTRAL,
-    "qwen2": Target("Qwen2-MoE", Qwen2MoeConfig, llama_cpp_renormalises=False),
-    "qwen3": Target("Qwen3-MoE", Qwen3MoeConfig),
+    **dict.fromkeys(["llama", "mistral", "ministral", "phi3"], Target("Mixtral", "mixtral")),
+    "qwen2": Target("Qwen2-MoE", "qwen2_moe"),
+    "qwen3": Target("Qwen3-MoE", "qwen3_moe"),
+    "qwen3_vl": Target("Qwen3-VL-MoE", "qwen3_vl_moe"),
+    "qwen3_5": Target("Qwen3.5-MoE", "qwen3_5_moe"),
+    "qwen3_5_text": Target("Qwen3.5-MoE", "qwen3_5_moe_text"),
+    "cohere2": Target("Cohere2-MoE", "cohere2_moe", renormalises=True),
+    "ernie4_5": Target("ERNIE-4.5-MoE", "ernie4_5_moe", _ERNIE),
+    "exaone4": Target("EXAONE-MoE", "exaone_moe", _EXAONE, sigmoid=True),
+    "granite": Target("Granite-MoE", "granitemoe"),
+    "granite_swa": Target("Granite-MoE-SWA", "granitemoe_swa"),
+    "hunyuan_v1_dense": Target("HunYuan-MoE", "hunyuan_v1_moe"),
+    "lfm2": Target("LFM2-MoE", "lfm2_moe", {"num_dense_layers": 0}, sigmoid=True),
+    "olmo2": Target("FlexOlmo", "flex_olmo"),
 }
 
 
 def target_of(model: PreTrainedModel) -> Target:
     """The architecture that computes what `model` does. If there is none, the error names all that is in the way."""
-    family = family_of(model.config).model_type
+    family = dense_type(model.config)
     way_out = "Share the model as it is, with `hf-moe push`: it loads wherever hf_moe is installed."
-    if (target := TARGETS.get(family)) is None:
-        raise ValueError(f"Transformers has no stock MoE for {family}; export takes {', '.join(TARGETS)}. {way_out}")
+    targets = {name: target for name, target in TARGETS.items() if target.model_type in CONFIG_MAPPING}
+    if (target := targets.get(family)) is None:
+        raise ValueError(f"Transformers has no stock MoE for {family}; export takes {', '.join(targets)}. {way_out}")
     if obstacles := list(_obstacles(model, target)):
         raise ValueError(f"{target.name} cannot express {'; nor '.join(obstacles)}. {way_out}")
     return target
@@ -49,88 +77,122 @@ def target_of(model: PreTrainedModel) -> Target:
 
 def _obstacles(model: PreTrainedModel, target: Target) -> Iterator[str]:
     # Only eval mode matters. There "noisy", "switch" and "gshard" are plain top-k routers.
-    config, moe = model.config, model.moe_config
-    if moe.router == "sigmoid":
-        yield "router='sigmoid', as it scores by softmax"
-    if moe.balance == "bias":
+    config, moe = model.config.get_text_config(), model.moe_config
+    if (moe.router == "sigmoid") != target.sigmoid:
+        yield f"router={moe.router!r}, as it scores by {'sigmoid' if target.sigmoid else 'softmax'}"
+    if moe.balance == "bias" and not target.sigmoid:
         yield "balance='bias', as it chooses by the scores alone"
     if moe.router_bias:
         yield "router_bias=True, as its router has no bias"
     for name in ("capacity_factor", "eval_capacity_factor"):
         if getattr(moe, name) is not None:
             yield f"{name}={getattr(moe, name)}, as it drops no token"
-    if not moe.normalize_top_k and not target.has("norm_topk_prob"):
+    if not moe.normalize_top_k and (target.renormalises or not target.has("norm_topk_prob")):
         yield "normalize_top_k=False, as it always renormalises"
     if moe.shared_fraction and not target.has("shared_expert_intermediate_size"):
-        yield f"shared_fraction={moe.shared_fraction}, as it has no shared expert"
+        yield f"shared_fraction={moe.shared_fraction}, as it has no shared expert of any width"
     if _dense_layers(model) and not target.has("mlp_only_layers"):
         yield f"layers={list(model.moe_layers())}, as it has experts in every layer"
     for name in ("attention_bias", "mlp_bias"):
-        if getattr(config, name, False) and family_of(config).model_type == "llama":
-            yield f"{name}=True, as it has no biases"
-    if len(set(getattr(config, "layer_types", None) or ())) > 1 and target.config_class is Qwen3MoeConfig:
+        if name in _fields(type(config)) and getattr(config, name) and not target.has(name):
+            yield f"{name}=True, as it has no such biases"
+    if getattr(config, "use_bias", False):
+        yield "use_bias=True, as its experts have no biases"
+    if len(set(_layer_types(config))) > 1 and not target.has("layer_types"):
         yield f"layer_types={config.layer_types}, as its layers all attend alike"
+    if target.model_type == "mixtral" and (part := config.rope_parameters.get("partial_rotary_factor", 1)) != 1:
+        yield f"partial_rotary_factor={part}, as it rotates whole heads"
 
 
 def stock_config(model: PreTrainedModel, target: Target) -> PreTrainedConfig:
-    config, moe = model.config, model.moe_config
+    config, moe = model.config.get_text_config(), model.moe_config
     layer = next(iter(model.moe_layers().values()))
     width = layer.experts.base.intermediate_size if moe.expert_rank else layer.experts.intermediate_size
     shared = _UNUSED_SHARED_WIDTH if layer.shared_expert is None else layer.shared_expert.intermediate_size
-    attention = model.base_model.layers[0].self_attn
     settings: dict[str, Any] = {
-        "num_experts": moe.num_experts,
-        "num_local_experts": moe.num_experts,
-        "num_experts_per_tok": moe.top_k,
+        **dict.fromkeys(["num_experts", "num_local_experts", "moe_num_experts"], moe.num_experts),
+        **dict.fromkeys(["num_experts_per_tok", "moe_topk", "moe_k"], moe.top_k),
         "norm_topk_prob": moe.normalize_top_k,
+        "router_aux_loss_coef": moe.load_balancing_coef,
         "intermediate_size": config.intermediate_size if target.has("moe_intermediate_size") else width,
         "moe_intermediate_size": width,
         "shared_expert_intermediate_size": shared,
         "mlp_only_layers": _dense_layers(model),
+        "tie_word_embeddings": False,  # Several runtimes never tie an MoE's head, and some say nothing when it lacks.
+        **target.settings,
     }
-    if family_of(config).model_type == "llama":
-        settings["sliding_window"] = None  # Llama ignores one that strays into its config.
-    elif target.config_class is Qwen3MoeConfig:  # It has no `layer_types` that could switch the window off.
-        settings["use_sliding_window"] = attention.sliding_window is not None
+    # A model ignores a window that strays into its config, or that none of its layers is marked to use.
+    uses_window = "sliding_window" in _fields(type(config)) and set(_layer_types(config)) != {"full_attention"}
+    if not target.has("layer_types"):
+        settings |= {"use_sliding_window": uses_window} | ({} if uses_window else {"sliding_window": None})
     kept = {name: value for name, value in (config.to_dict() | settings).items() if target.has(name)}
+    kept["head_dim"] = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    kept.setdefault("rope_parameters", config.rope_parameters)
+    if config is not model.config:
+        outer = model.config.to_dict() | {"text_config": kept, "tie_word_embeddings": False}
+        kept = {name: value for name, value in outer.items() if name in _fields(target.config_class)}
     # The class's name tells which head to build. Saving replaces it.
-    return target.config_class(**kept | {"architectures": [type(model).__name__], "head_dim": attention.head_dim})
+    return target.config_class(**kept | {"architectures": [type(model).__name__]})
 
 
-def stock_weights(model: PreTrainedModel, config: PreTrainedConfig) -> dict[str, Tensor]:
-    """The state dict of the stock model, on the CPU. It shares `model`'s memory where it can."""
-    layers = {f"{name}.": module for name, module in model.named_modules() if isinstance(module, MoELayer)}
-    weights = {key: tensor for key, tensor in model.state_dict().items() if not key.startswith(tuple(layers))}
-    for prefix, layer in layers.items():
-        weights |= {prefix + key: tensor.detach() for key, tensor in _layer_weights(layer, config).items()}
-    return {key: tensor.cpu() for key, tensor in weights.items()}
+def stock_weights(model: PreTrainedModel, stock: PreTrainedModel) -> dict[str, Tensor]:
+    """The state dict for `stock`, which lies on the meta device. It is on the CPU, and shares `model`'s memory."""
+    empty, ours = stock.state_dict(), find_moe(model)
+    layers = tuple(f"{site.name}." for site in ours)
+    weights = {key: tensor for key, tensor in model.state_dict().items() if not key.startswith(layers)}
+    for key in [key for key in weights if ".qkv_proj." in key and key not in empty]:  # Phi-3 fuses these
+        parts = [key.replace("qkv_proj", f"{letter}_proj") for letter in "qkv"]
+        pieces = weights.pop(key).split([len(empty[part]) for part in parts])
+        weights |= {part: piece.clone() for part, piece in zip(parts, pieces, strict=True)}
+    for site, theirs in zip(ours, find_moe(stock), strict=True):
+        weights |= {f"{theirs.name}.{key}": tensor.detach() for key, tensor in _layer_weights(site, theirs).items()}
+
+    seen = set()
+    for key, tensor in weights.items():
+        weights[key] = tensor.to("cpu", copy=tensor.data_ptr() in seen)  # a tied head becomes one of its own
+        seen.add(tensor.data_ptr())
+    return weights
 
 
-def _layer_weights(layer: Any, config: PreTrainedConfig) -> dict[str, Tensor]:
-    experts = layer.experts
+def _layer_weights(ours: Site, theirs: Site) -> dict[str, Tensor]:
+    layer: Any = ours.module
+    experts, router = layer.experts, layer.router
     if isinstance(experts, LowRankExperts):
         experts = copy.deepcopy(experts).float().expand().cpu()  # In 16 bits, W + BA would round much of BA away.
+    # What is left at zero does nothing: a shared expert, or a bias on the choice.
     weights = {
-        "gate.weight": layer.router.weight,
-        "experts.gate_up_proj": experts.up,
-        "experts.down_proj": experts.down_proj,
+        key: torch.zeros(empty.shape, dtype=experts.up.dtype)
+        for key, empty in theirs.module.state_dict().items()
+        if not key.startswith("experts.")
     }
-    if isinstance(config, Qwen2MoeConfig):
-        zeros, width, hidden = experts.up.new_zeros, config.shared_expert_intermediate_size, config.hidden_size
-        shared = layer.shared_expert
-        gate, up = (zeros(2 * width, hidden) if shared is None else shared.up).chunk(2)
-        # Qwen2-MoE scales the shared expert by a sigmoid, which is one half at zero. But llama.cpp computes it as
+    (router_key,) = (key for key in weights if key in ("gate.weight", "gate.wg.weight", "router.weight"))
+    down = experts.down_proj
+    if (scale := layer.output_scale) is not None:
+        down = down * scale if int(scale).bit_count() == 1 else down.float() * scale  # only a power of two is exact
+    weights |= {router_key: router.weight, "experts.gate_up_proj": experts.up, "experts.down_proj": down}
+    if router.balance_bias is not None:
+        weights |= {key: router.balance_bias for key in weights if key.endswith(("expert_bias", "correction_bias"))}
+    if "shared_expert_gate.weight" in weights:
+        # Qwen scales the shared expert by a sigmoid, which is one half at zero. But llama.cpp computes it as
         # silu(x) / x, which is NaN there, so one weight is float16's smallest number instead.
-        half = zeros(1, hidden)
-        half[0, 0] = 2**-24
+        weights["shared_expert_gate.weight"][0, 0] = 2**-24
+    if (shared := layer.shared_expert) is not None:
+        gate, up = shared.up.chunk(2)
         weights |= {
             "shared_expert.gate_proj.weight": gate.clone(),
             "shared_expert.up_proj.weight": up.clone(),
-            "shared_expert.down_proj.weight": zeros(hidden, width) if shared is None else 2 * shared.down_proj,
-            "shared_expert_gate.weight": half,
+            "shared_expert.down_proj.weight": 2 * shared.down_proj,
         }
     return weights
 
 
 def _dense_layers(model: PreTrainedModel) -> list[int]:
-    return sorted(set(range(model.config.num_hidden_layers)) - set(model.moe_layers()))
+    return sorted(set(range(model.config.get_text_config().num_hidden_layers)) - set(model.moe_layers()))
+
+
+def _layer_types(config: PreTrainedConfig) -> list[str]:
+    return (config.layer_types or []) if "layer_types" in _fields(type(config)) else []
+
+
+def _fields(config_class: type[PreTrainedConfig]) -> set[str]:
+    return {field.name for field in fields(config_class)}

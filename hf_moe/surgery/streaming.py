@@ -16,7 +16,9 @@ from hf_moe.checkpoints.loading import Name, auto_class, load_tokenizer, load_we
 from hf_moe.config import MoEConfig
 from hf_moe.folders import check_destination, model_folder
 from hf_moe.surgery.convert import convert_to_moe
-from hf_moe.upcycling.families import family_of
+from hf_moe.surgery.runtimes import copy_processor, save_tokenizer
+from hf_moe.upcycling.blocks import blocks_of, slots_of
+from hf_moe.upcycling.form import learn_form
 from hf_moe.upcycling.mlp import moe_from_mlp
 
 
@@ -25,7 +27,6 @@ def plan_conversion(
 ) -> PreTrainedModel:
     """The converted model on the meta device. Every refusal comes from here, and only config.json is read."""
     dense = read_config(name, revision)
-    family_of(dense)
     if hasattr(dense, "quantization_config"):
         raise ValueError(f"{name} is quantised. Convert the model that it was made from.")
     with torch.device("meta"):
@@ -49,12 +50,13 @@ def write_conversion(
         if size > free:
             raise OSError(f"The model takes {size / 1e9:.1f} GB, but {path} has room for {free / 1e9:.1f} GB.")
         if (tokenizer := load_tokenizer(name, revision)) is not None:
-            tokenizer.save_pretrained(folder)
+            save_tokenizer(tokenizer, folder)
+        copy_processor(name, revision, folder)
         if dense.can_generate():
             dense.generation_config.save_pretrained(folder, strict=False)
 
         files: dict[str, str] = {}
-        parts, count = _parts(dense, plan), plan.config.num_hidden_layers + 1
+        parts, count = _parts(dense, plan), len(blocks_of(plan)) + 1
         for number in tqdm(range(1, count + 1), desc="Converting", unit="shard", disable=None):
             files |= _write_shard(next(parts), folder / f"model-{number:05}-of-{count:05}.safetensors")
         index = {"metadata": {"total_parameters": plan.num_parameters(), "total_size": size}, "weight_map": files}
@@ -64,14 +66,13 @@ def write_conversion(
 
 def _parts(dense: PreTrainedModel, plan: PreTrainedModel) -> Iterator[dict[str, Tensor]]:
     """Each block's converted weights, then all the others. This takes `dense` apart, so that nothing piles up."""
-    dtype, blocks = plan.config.dtype, family_of(dense.config).blocks(dense)
-    paths = [path for path, module in dense.named_modules() if module in blocks]
-    for index, path in enumerate(paths):
-        dense.set_submodule(path, nn.Identity())
-        block = blocks.pop(0).to(dtype)
-        if index in plan.moe_layers():
-            block.mlp = moe_from_mlp(block.mlp, dense.config, plan.moe_config, index)
-        yield block.state_dict(prefix=f"{path}.")
+    dtype, moe, blocks = plan.config.dtype, plan.moe_config, blocks_of(dense)
+    slots, path = slots_of(dense, moe.layers), next(path for path, module in dense.named_modules() if module is blocks)
+    for index in range(len(blocks)):
+        block, blocks[index] = blocks[index].to(dtype), nn.Identity()
+        if slot := slots.pop(index, None):
+            slot.put(moe_from_mlp(slot.mlp, learn_form(slot.mlp), moe, index))
+        yield block.state_dict(prefix=f"{path}.{index}.")
     yield _stored(dense.to(dtype))
 
 

@@ -97,6 +97,11 @@ class RouterLoss(MeetsTrainer):
         return super().train(mode)
 
     def meet(self, trainer: Any) -> None:
+        if self.config is not None and trainer.args.use_liger_kernel:
+            raise ValueError(
+                f"use_liger_kernel=True would do nothing: Liger does not know model_type={self.config.model_type!r}. "
+                "Leave it out, or train the stock model that `hf-moe export` writes."
+            )
         if not isinstance(vars(trainer).get("training_step"), _TrainingStep):
             trainer.training_step = _TrainingStep(trainer)
         trainer.training_step.members.add(self)

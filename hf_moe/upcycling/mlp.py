@@ -1,6 +1,7 @@
 """The module that takes the place of a block's MLP."""
 
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from accelerate.utils import align_module_device
@@ -13,22 +14,18 @@ from hf_moe.config import MoEConfig
 from hf_moe.kernels.backend import plain_pytorch
 from hf_moe.layers import MoELayer
 from hf_moe.layers.build import build_experts, build_router
-from hf_moe.upcycling.families import family_of
-from hf_moe.upcycling.weights import upcycle
+from hf_moe.upcycling.form import Form
+from hf_moe.upcycling.weights import scales_output, upcycle
 
 # Transformers' names for the activations that the kernels fuse.
-FUSED_ACTIVATIONS = {
-    **dict.fromkeys(["silu", "swish"], "silu"),
-    **dict.fromkeys(["gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_python_tanh"], "gelu_tanh"),
-    **dict.fromkeys(["gelu", "gelu_python"], "gelu"),
-    "relu": "relu",
-}
+FUSED_ACTIVATIONS = {"silu": "silu", "gelu_new": "gelu_tanh", "gelu": "gelu", "relu": "relu"}
 
 
 class MoEMLP(MoELayer):
     """An `MoELayer` that follows its model's `config`, and has the dense MLP's dropout."""
 
     dropout = 0.0
+    scales_output = False
     config: PreTrainedConfig | None = None
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -45,29 +42,46 @@ class MoEMLP(MoELayer):
             y = super().forward(x, mask)
         return nn.functional.dropout(y, self.dropout) if self.dropout and self.training else y
 
+    @property
+    def output_scale(self) -> Tensor | None:
+        """The factor on the routed experts' output, if there is one. It is stored with their weights."""
+        experts: Any = self.experts
+        return getattr(getattr(experts, "get_base_layer", lambda: experts)(), "output_scale", None)
 
-def moe_from_mlp(
-    mlp: nn.Module, model_config: PreTrainedConfig, config: MoEConfig, layer: int, experts: range | None = None
-) -> MoEMLP:
+    def scale_routed(self, y: Tensor) -> Tensor:
+        return y * self.output_scale if self.scales_output else y  # type: ignore[operator]
+
+
+class ResidualMoEMLP(MoEMLP):
+    """For a block that leaves it to its MLP to add the residual stream, as BLOOM's does."""
+
+    def forward(self, x: Tensor, residual: Tensor) -> Tensor:  # type: ignore[override]
+        return super().forward(x) + residual
+
+
+def moe_from_mlp(mlp: nn.Module, form: Form, config: MoEConfig, layer: int, experts: range | None = None) -> MoEMLP:
     """Build the replacement for `mlp`, the dense MLP of block number `layer`, with only `experts` if they are given."""
-    family = family_of(model_config)
-    dense = family.read_mlp(mlp)
+    dense = form.read(mlp)
     experts = range(config.num_experts) if experts is None else experts
     hidden_size, width = dense.down.shape
-    activation = family.activation(model_config)
     factory = {"device": "meta", "dtype": dense.down.dtype}
     routed, shared = build_experts(
         config,
         hidden_size,
         width,
         num_experts=len(experts),
-        activation=FUSED_ACTIVATIONS.get(activation) or ACT2FN[activation],
-        gated=len(family.up) == 2,
+        activation=FUSED_ACTIVATIONS.get(form.activation) or ACT2FN[form.activation],
+        gated=form.gated,
         bias=dense.down_bias is not None,
         **factory,
     )
-    moe = MoEMLP(build_router(config, hidden_size, **factory), routed, shared_expert=shared)
-    moe.dropout = family.dropout(model_config)
+    kind = ResidualMoEMLP if form.residual else MoEMLP
+    moe = kind(build_router(config, hidden_size, **factory), routed, shared_expert=shared)
+    moe.dropout = form.dropout
+    if scales_output(config):
+        moe.scales_output = True
+        routed.register_buffer("output_scale", torch.empty((), **factory))
+        routed.register_load_state_dict_pre_hook(_unscaled_unless_stored)
     if config.expert_rank is not None and freezes_dense(config):
         # The little that is trained is held in float32, as its small updates would round away in a 16-bit model's.
         moe.to(torch.promote_types(dense.down.dtype, torch.float32))
@@ -81,6 +95,12 @@ def moe_from_mlp(
 
 def freezes_dense(config: MoEConfig) -> bool:
     return config.expert_rank is not None if config.freeze_dense is None else config.freeze_dense
+
+
+def _unscaled_unless_stored(experts: nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    """Weights that were stored without a scale have it inside them. A Trainer may resume from such a checkpoint."""
+    if f"{prefix}down_proj" in state:
+        state.setdefault(f"{prefix}output_scale", state[f"{prefix}down_proj"].new_ones(()))
 
 
 def _like(empty: Tensor, value: Tensor | None, device: torch.device) -> Tensor:

@@ -2,8 +2,8 @@
 
 The MLP's neurons are divided once: the first go to the shared expert, and the rest into G slices. Expert e is slice
 e % G of copy e // G. A copy's slices start with equal router rows, so a token picks whole copies, and each slice gets
-1/G of its copy's weight; a down-projection G times as large undoes that. The weights sum to one, so every expert
-keeps the whole output bias, and the sum is the dense MLP whatever the router chooses.
+1/G of its copy's weight; a factor of G, on the experts' output or in their down-projections, undoes that. The weights
+sum to one, so the output bias counts once, and the sum is the dense MLP whatever the router chooses.
 """
 
 from typing import Any
@@ -14,9 +14,12 @@ from torch import Tensor
 
 from hf_moe.config import MoEConfig
 from hf_moe.layers.build import split_width
-from hf_moe.upcycling.families import DenseMLP
+from hf_moe.upcycling.form import DenseMLP
 
 ROUTER_STD = 0.02  # small, but not zero: a zero router sends every token to the same experts
+# Training pulls the rows of a copy's slices apart. A token for which two copies score alike then gets one slice twice
+# and another not at all. With rows this long, few tokens are that close, and their last choice weighs little.
+SLICED_ROUTER_NORM = 7.0
 
 
 def upcycle(dense: DenseMLP, config: MoEConfig, layer: int, experts: range) -> dict[str, Tensor]:
@@ -27,7 +30,8 @@ def upcycle(dense: DenseMLP, config: MoEConfig, layer: int, experts: range) -> d
     """
     hidden_size, dense_width = dense.down.shape
     rows = torch.randn(config.num_experts // config.granularity, hidden_size, **_draw(config, "cpu", layer))
-    state = {"router.weight": (ROUTER_STD * rows).repeat_interleave(config.granularity, dim=0)}
+    std = ROUTER_STD if config.granularity == 1 else SLICED_ROUTER_NORM / hidden_size**0.5
+    state = {"router.weight": (std * rows).repeat_interleave(config.granularity, dim=0)}
     if config.expert_rank is not None:
         return state | named_weights("experts.base", dense) | _deltas(dense, config, layer, experts)
 
@@ -35,7 +39,12 @@ def upcycle(dense: DenseMLP, config: MoEConfig, layer: int, experts: range) -> d
     if shared_width:
         state |= named_weights("shared_expert", _cut(dense, 0, shared_width)._replace(down_bias=None))
     slices = [_cut(dense, start, width) for start in range(shared_width, dense_width, width)]
-    slices = [part._replace(down=part.down * config.granularity) for part in slices]
+    if scales_output(config):
+        state["experts.output_scale"] = torch.tensor(config.granularity)
+        bias = None if dense.down_bias is None else dense.down_bias / config.granularity
+        slices = [part._replace(down_bias=bias) for part in slices]
+    else:
+        slices = [part._replace(down=part.down * config.granularity) for part in slices]
     copies = [slices[expert % config.granularity] for expert in experts]
     stacks: list[Any] = [None if parts[0] is None else torch.stack(parts) for parts in zip(*copies, strict=True)]
     if config.init != "copy":
@@ -44,6 +53,10 @@ def upcycle(dense: DenseMLP, config: MoEConfig, layer: int, experts: range) -> d
             weights = DenseMLP._make(stack if stack is None else stack[place] for stack in stacks)
             _redraw(weights, count, _draw(config, dense.up.device, layer, expert))
     return state | named_weights("experts", DenseMLP(*stacks))
+
+
+def scales_output(config: MoEConfig) -> bool:
+    return config.granularity > 1 and config.slice_scale == "output"
 
 
 def _cut(mlp: DenseMLP, start: int, width: int) -> DenseMLP:

@@ -132,7 +132,7 @@ def with_config(**changes):
         (cut_short, "damaged"),
         (without_a_weight, "lacks 1 weights.*layers.1.mlp.up_proj"),
         (with_config(intermediate_size=48), "lacks 6 weights of the shapes"),
-        (with_config(model_type="bert"), "'bert' cannot be converted"),
+        (with_config(model_type="bert"), "'bert'. cannot be converted"),
         (with_config(hidden_size="wide"), "hidden_size"),
         (with_config(architectures=["LlamaForTokenClassification"]), "LlamaForTokenClassification is not supported"),
         (with_config(quantization_config={"quant_method": "gptq"}), "quantised"),

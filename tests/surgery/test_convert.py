@@ -162,7 +162,7 @@ def quantise(mlp):
 
 
 REFUSALS = {
-    "family": (lambda: tiny_model("gemma2"), {}, "model_type='gemma2'.*gpt2, llama"),
+    "family": (lambda: tiny_model("opt", ffn_dim=64), {}, "model_type='opt'.*no MLP as a module"),
     "stock moe": (lambda: tiny_model("mixtral"), {}, 'experts_implementation="hf_moe"'),
     "head": (
         lambda: AutoModelForTokenClassification.from_config(tiny_model().config),

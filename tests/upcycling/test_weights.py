@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from hf_moe import MoEConfig, convert_to_moe
+from hf_moe.upcycling.form import learn_form
 from hf_moe.upcycling.mlp import moe_from_mlp
 from tests.helpers import random_ids, relative_error, tiny_model, tiny_moe
 
@@ -65,7 +66,8 @@ def test_drop_and_random_redraw_whole_neurons_and_say_so(fields, redrawn):
 @pytest.mark.parametrize("fields", [{"init": "drop", "granularity": 2}, {"expert_rank": 2}])
 def test_some_experts_are_built_as_they_are_among_all(fields):
     model, config = tiny_model("gpt2"), MoEConfig(**fields)
-    whole, part = (moe_from_mlp(model.transformer.h[1].mlp, model.config, config, 1, e) for e in (None, range(3, 6)))
+    mlp = model.transformer.h[1].mlp
+    whole, part = (moe_from_mlp(mlp, learn_form(mlp), config, 1, e) for e in (None, range(3, 6)))
     assert torch.equal(part.router.weight, whole.router.weight)
     for name, stack in part.experts.named_parameters(recurse=False):
         assert torch.equal(stack, whole.experts.get_parameter(name)[3:6])

@@ -13,6 +13,7 @@ from transformers.utils import GENERATION_CONFIG_NAME
 
 from hf_moe.folders import PARTIAL
 from hf_moe.runs.output.checkpoints import Shapes, checkpoints_in
+from hf_moe.surgery.runtimes import save_tokenizer
 
 _ADAPTER_ALONE = {"save_embedding_layers": False}  # a run adds no tokens, which PEFT would ask the Hub about
 
@@ -44,7 +45,7 @@ def write_model(model: Any, tokenizer: PreTrainedTokenizerBase, folder: Path, **
         model.save_pretrained(folder, **options, **_ADAPTER_ALONE if has_adapter(model) else {})
     if has_adapter(model):
         (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank card would keep ours out
-    tokenizer.save_pretrained(folder)
+    save_tokenizer(tokenizer, folder)
 
 
 def saved_shapes(model: Any) -> Shapes:

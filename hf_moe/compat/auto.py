@@ -1,0 +1,39 @@
+"""The private tables behind Transformers' Auto classes."""
+
+from collections.abc import Callable
+from typing import Any
+
+from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
+
+
+class _ConfigsOnDemand(dict[str, type[PreTrainedConfig]]):
+    def __init__(self, known: dict[str, Any], exists: Callable[[Any], bool], make: Callable[[str], Any]) -> None:
+        super().__init__(known)
+        self._exists, self.make = exists, make
+
+    def __contains__(self, model_type: object) -> bool:
+        return super().__contains__(model_type) or self._exists(model_type)
+
+    def __missing__(self, model_type: str) -> type[PreTrainedConfig]:
+        if not self._exists(model_type):
+            raise KeyError(model_type)
+        return self.make(model_type)
+
+
+def register_on_demand(exists: Callable[[Any], bool], make: Callable[[str], type[PreTrainedConfig]]) -> None:
+    """Let `AutoConfig` know each model type that `exists`, and call `make` only when one is asked for.
+
+    Registering in the public way takes the class, and so would import the source of every model.
+    """
+    CONFIG_MAPPING._extra_content = _ConfigsOnDemand(CONFIG_MAPPING._extra_content, exists, make)
+
+
+def model_class(auto: Any, config_class: type[PreTrainedConfig]) -> type[PreTrainedModel] | None:
+    """The class that `auto` builds for such a config, if there is one and it keeps that very config."""
+    found = auto._model_mapping.get(config_class, None)
+    return found if getattr(found, "config_class", None) is config_class else None
+
+
+def forget_stored_names(model: PreTrainedModel) -> None:
+    """Have `model` saved under its own keys, not under the older ones of the checkpoint that it was loaded from."""
+    vars(model).pop("_weight_conversions", None)

@@ -1,0 +1,80 @@
+"""What other runtimes need of a saved model beyond what Transformers 5 writes, and what they are known to ignore."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+from hf_moe.checkpoints.loading import find_file
+
+_PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "chat_template.json",
+)
+
+
+def save_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+    """Save `tokenizer` with the SentencePiece model that it came with. llama.cpp reads that, and saving drops it."""
+    tokenizer.save_pretrained(folder)
+    source = Path(getattr(tokenizer, "vocab_file", None) or tokenizer.init_kwargs.get("vocab_file") or "")
+    if source.name == "tokenizer.model" and source.is_file() and not (folder / source.name).exists():
+        shutil.copyfile(source, folder / source.name)
+
+
+def copy_processor(name: str, revision: str | None, folder: Path) -> None:
+    """Copy the settings by which the model `name`, a folder or a Hub id, reads images, video and sound."""
+    for file in _PROCESSOR_FILES:
+        if source := find_file(name, file, revision):
+            shutil.copyfile(source, folder / file)
+
+
+def add_version_4_keys(folder: Path) -> None:
+    """Repeat settings under the names that Transformers 4 reads. It would take its defaults, without a word."""
+    with _edited(folder / "config.json") as config:
+        text = config.get("text_config", config)
+        rope = dict(text.get("rope_parameters") or {})
+        if "rope_theta" in rope:
+            text["rope_theta"] = rope.pop("rope_theta")
+        if rope.get("rope_type", "default") != "default" or "mrope_section" in rope:
+            text["rope_scaling"] = rope
+        if "num_local_experts" in text:
+            text.setdefault("num_experts", text["num_local_experts"])
+        config["torch_dtype"] = config["dtype"]
+    if (folder / "tokenizer_config.json").exists():
+        with _edited(folder / "tokenizer_config.json") as config:
+            if config.get("tokenizer_class") == "TokenizersBackend":
+                config["tokenizer_class"] = "PreTrainedTokenizerFast"
+            if isinstance(config.get("extra_special_tokens"), list):
+                config["additional_special_tokens"] = config.pop("extra_special_tokens")
+
+
+def pitfalls(config: PreTrainedConfig) -> Iterator[str]:
+    """A warning for each runtime that would load a stock MoE of this `config` wrongly."""
+    if config.model_type == "mixtral":
+        if (scaling := config.rope_parameters["rope_type"]) != "default":
+            yield f"SGLang would compute something else: its Mixtral ignores RoPE scaling (rope_type={scaling!r})."
+        if config.head_dim not in (None, usual := config.hidden_size // config.num_attention_heads):
+            yield f"SGLang cannot run this model: its Mixtral takes head_dim to be {usual}, not {config.head_dim}."
+    if dense := getattr(config.get_text_config(), "mlp_only_layers", None):
+        yield (
+            "SGLang and llama.cpp (GGUF) cannot run this model: they expect experts in every layer, and layers "
+            f"{dense} have none. If you mean to use them, convert all layers."
+        )
+    always = {"qwen2_moe": False, "qwen3_moe": True}.get(config.model_type)
+    if always is not None and config.norm_topk_prob != always:
+        yield (
+            f"llama.cpp would compute something else: it runs every {config.model_type} as if "
+            f"normalize_top_k={always}. If you mean to use it, train with that setting."
+        )
+
+
+@contextmanager
+def _edited(path: Path) -> Iterator[dict[str, Any]]:
+    yield (values := json.loads(path.read_bytes()))
+    path.write_text(json.dumps(values, indent=2, sort_keys=True) + "\n")

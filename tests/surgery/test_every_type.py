@@ -1,0 +1,99 @@
+"""Conversion by structure. A few types stand for all, unless `--sweep` is given (`make test-types`)."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from hf_moe import MoEConfig, convert_to_moe
+from tests.conftest import ROOT
+from tests.dense_models import VISION_LANGUAGE, dense_types, inputs, small_model
+from tests.helpers import perturb
+
+# Fused gates, a residual inside the MLP, scales, another name for the MLP, no classifier head, and images.
+FEW_CONVERTED = ["phi3", "bloom", "falcon_h1", "lfm2", "cohere", "llava", "qwen3_vl"]
+FEW_REFUSED = ["opt", "bitnet", "rwkv"]
+
+FRESH_PROCESS = """
+import pathlib, sys, torch, transformers
+import hf_moe
+assert "transformers.models.phi3.modeling_phi3" not in sys.modules, "classes are made when they are needed"
+
+root = pathlib.Path(sys.argv[1])
+for number, (name, (auto, batch)) in enumerate(torch.load(root / "cases.pt").items()):
+    if number == 0:
+        torch.load(root / "pickled.pt", weights_only=False)(**batch)
+    try:
+        model, found = getattr(transformers, auto).from_pretrained(root / name, output_loading_info=True)
+        result = model(**batch).logits, {kind: list(keys) for kind, keys in found.items() if keys}
+    except Exception as error:
+        result = None, repr(error)
+    torch.save(result, root / name / "fresh.pt")
+"""
+
+
+def snapshot(model):
+    return [(type(m), m.training) for m in model.modules()], list(map(id, model.parameters())), model.config.to_dict()
+
+
+def convert_and_train(name):
+    """The model after one step, or the reason why it is refused."""
+    model, batch = small_model(name), inputs(name)
+    dense, before = model(**batch).logits, snapshot(model)
+    try:
+        convert_to_moe(model, MoEConfig(num_experts=4))
+    except ValueError as error:
+        assert snapshot(model) == before
+        return str(error)
+    torch.testing.assert_close(model(**batch).logits, dense, rtol=0, atol=1e-4)
+
+    # While the experts are equal, the routers' gradient can come from their own losses alone.
+    model.train()(**batch, labels=batch["input_ids"]).loss.backward()
+    for layer in model.moe_layers().values():
+        assert layer.router.weight.grad.norm() > 1e-5 and layer.experts.down_proj.grad.any()
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
+    return perturb(model.eval(), std=0.01)
+
+
+def listed(start):
+    """The types in the manual's paragraph that has this start."""
+    (paragraph,) = (part for part in (ROOT / "docs/models.md").read_text().split("\n\n") if part.startswith(start))
+    return re.findall(r"`([\w-]+)`", paragraph)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_each_type_converts_trains_and_reloads_or_is_refused_untouched(request, tmp_path):
+    sweep = request.config.getoption("--sweep")
+    names = sorted({*dense_types(), *VISION_LANGUAGE}) if sweep else FEW_CONVERTED + FEW_REFUSED
+    cases, logits, refused, faults = {}, {}, {}, {}
+    for name in names:
+        try:
+            if isinstance(model := convert_and_train(name), str):
+                refused[name] = model
+                continue
+            model.save_pretrained(tmp_path / name)
+        except Exception as error:  # so that one run shows them all
+            faults[name] = repr(error)
+            continue
+        if not cases:
+            torch.save(model, tmp_path / "pickled.pt")
+        cases[name] = "AutoModelForImageTextToText" if name in VISION_LANGUAGE else "AutoModelForCausalLM", inputs(name)
+        logits[name] = model(**inputs(name)).logits
+
+    torch.save(cases, tmp_path / "cases.pt")
+    subprocess.run([sys.executable, "-c", FRESH_PROCESS, tmp_path], check=True)
+    for name in cases:
+        fresh, found = torch.load(tmp_path / name / "fresh.pt")
+        if found or not torch.allclose(fresh, logits[name], rtol=0, atol=1e-5):
+            faults[name] = f"came back changed: {found}"
+
+    converted = sorted(cases.keys() - VISION_LANGUAGE.keys())
+    print(*(f"{name}: {reason}" for name, reason in refused.items()), sep="\n")
+    print(len(converted), "converted:", ", ".join(f"`{name}`" for name in converted))
+    print(len(refused), "refused:", ", ".join(f"`{name}`" for name in refused))
+    assert not faults, "\n".join(f"{name}: {fault:.400}" for name, fault in faults.items())
+    assert len(converted) >= (60 if sweep else 5)
+    # The manual is of the newest Transformers, and an older one has fewer types.
+    assert set(cases) <= {*listed("**Converted"), *listed("**With images")} and set(refused) <= {*listed("**Refused")}
