@@ -120,7 +120,7 @@ def check_tokenizer(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig
 
 def load_history(name: Name, revision: str | None = None) -> LogHistory:
     """The log that was saved beside a model or an adapter. Empty if none was."""
-    state = _find(name, "trainer_state.json", revision)
+    state = find_file(name, "trainer_state.json", revision)
     return read_history(state) if state else []
 
 

@@ -1,7 +1,7 @@
 """Saved models in other programs: Transformers 4, llama.cpp and `transformers serve`. Run by `make test-runtimes`.
 
-TRANSFORMERS_4 names a folder with that package, and LLAMA_CPP one with llama.cpp's convert_hf_to_gguf.py. `llama-server`
-must be on the PATH.
+TRANSFORMERS_4 names a folder with that package, and LLAMA_CPP one with llama.cpp's convert_hf_to_gguf.py.
+`llama-server` must be on the PATH.
 """
 
 import os
