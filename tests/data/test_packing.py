@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from torch.nn import functional as F
 from transformers import AttentionInterface, AutoModelForCausalLM
 
+from hf_moe import prepare_moe
 from hf_moe.data.prepare import open_sources, prepare
 from hf_moe.data.settings import DataSettings
 from tests.data.chats import answer, chat_tokenizer, user, write_rows
@@ -54,12 +56,18 @@ def test_a_packed_example_has_the_loss_that_it_has_alone(tmp_path, name):
     torch.testing.assert_close(token_losses(model, collate(list(packed.train))), expected)
 
 
+def adapted_mixtral():
+    torch.manual_seed(0)
+    lora = LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    return prepare_moe(get_peft_model(MODELS["mixtral"](), lora), load_balancing_coef=1.0)
+
+
 @pytest.mark.filterwarnings("ignore:.*checkpointing_enable")  # its new name is missing from older releases
-@pytest.mark.parametrize("rows", [CODES, TEXTS], ids=["completions", "documents"])
-def test_packing_does_not_change_a_training_step(tmp_path, rows):
+@pytest.mark.parametrize(("build", "rows"), [(MODELS["llama"], TEXTS), (adapted_mixtral, CODES)])
+def test_packing_does_not_change_a_training_step(tmp_path, build, rows):
     weights = []
     for packing in (True, False):
-        model, data = perturb(tiny_moe()), prepared(tmp_path, rows, max_length=128, packing=packing)
+        model, data = build(), prepared(tmp_path, rows, max_length=72, packing=packing)
         trainer = tiny_trainer(model, data.train, tmp_path)
         trainer.data_collator = data.ready(model)
         model.gradient_checkpointing_enable()

@@ -1,5 +1,6 @@
 """Our tokens and labels against Transformers' own, on the templates of published models, which TRL ships."""
 
+import random
 import re
 from importlib import resources
 
@@ -59,6 +60,30 @@ def test_without_marks_the_answers_are_learned_and_nothing_that_others_said(name
     assert ("north" in first and "At six." in second) if chat == "tools" else ("Tin." in first and "Néon." in second)
     assert not re.search("brief|metal|gas|When|06:10|high tide|assistant|user", first + second)
     assert tokenizer.convert_ids_to_tokens([label for label in example.labels if label != IGNORED][-1]) in ends
+
+
+# What precedes an answer, the answer with its end, and the turns of the others.
+HOMEMADE = {
+    "chatml": ("<|im_start|>bot\n", "{{ m.content }}<|im_end|>", "\n<|im_start|>user\n{{ m.content }}<|im_end|>\n"),
+    "trimming": ("<|im_start|>bot: ", "{{ m.content | trim }}<|im_end|>", "me: {{ m.content | trim | upper }}\n\n"),
+    "escaping": ("<|im_start|>", "{{ m.content | tojson }}<|im_end|>", "{{ m.role }}={{ m.content | tojson }};"),
+    "numbering": ("\nAnswer:", " {{ m.content }}{{ eos_token }}", "[Round {{ loop.index }}]\n{{ m.content }}"),
+}
+AWKWARD = ["", " ", "\n", "Tin.", "é✅", '"', "bot", "<|im_end|>", "<|im_start|>bot\n", "\nAnswer:", "x" * 2500]
+
+
+@pytest.mark.parametrize("name", HOMEMADE)
+def test_a_template_teaches_the_same_with_marks_and_without(name):
+    prompt, own, other = ("{{ '' }}" + part + "{{ '' }}" for part in HOMEMADE[name])  # or Jinja trims their ends
+    turn = "{% if m.role == 'assistant' %}" + f"{prompt}OPEN{own}CLOSE" + "{% else %}" + other + "{% endif %}"
+    template = "{% for m in messages %}" + turn + "{% endfor %}{% if add_generation_prompt %}" + prompt + "{% endif %}"
+    with_marks = chat_tokenizer(template.replace("OPEN", "{% generation %}").replace("CLOSE", "{% endgeneration %}"))
+    without = chat_tokenizer(template.replace("OPEN", "").replace("CLOSE", ""))
+    choices = random.Random(0).choices
+    for turns in choices(range(1, 5), k=25):
+        messages = [speak("".join(choices(AWKWARD, k=2))) for speak in (user, answer) * turns]
+        row = {"messages": [*messages, user("So?"), answer("Yes.")]}
+        assert marked(ours(row, without)[0], without) == marked(ours(row, with_marks)[0], with_marks)
 
 
 ENDS = {
