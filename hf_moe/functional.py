@@ -19,6 +19,11 @@ def sort_by_expert(index: Tensor, num_experts: int, *, skip_out_of_range: bool =
 
     An entry that names no expert raises an `IndexError`, for which the host waits on the device. With
     `skip_out_of_range` it marks a dropped assignment instead, and nothing waits.
+
+    Args:
+        index: (T,) or (T, k), the experts that each token chose.
+        num_experts: E.
+        skip_out_of_range: Take an entry outside [0, E) for a dropped assignment.
     """
     plan = kernels.sort_by_expert(index[:, None] if index.ndim == 1 else index, num_experts)
     if not skip_out_of_range:
@@ -27,5 +32,11 @@ def sort_by_expert(index: Tensor, num_experts: int, *, skip_out_of_range: bool =
 
 
 def count(index: Tensor, num_experts: int, *, skip_out_of_range: bool = False) -> Tensor:
-    """How many assignments each expert has, as (E,) int32. The arguments are those of `sort_by_expert`."""
+    """How many assignments each expert has, as (E,) int32.
+
+    Args:
+        index: (T,) or (T, k), the experts that each token chose.
+        num_experts: E.
+        skip_out_of_range: Take an entry outside [0, E) for a dropped assignment.
+    """
     return sort_by_expert(index, num_experts, skip_out_of_range=skip_out_of_range).offsets.diff()

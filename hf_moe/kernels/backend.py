@@ -19,6 +19,9 @@ class use_kernels:
 
     "auto" is the fastest that the GPU has. "sm90" is the kernels for Hopper alone, "sm80" those for any GPU from
     Ampere on, Hopper included, and "torch" is plain PyTorch. The CPU always runs plain PyTorch.
+
+    Args:
+        choice: "auto", "sm90", "sm80" or "torch".
     """
 
     def __init__(self, choice: str) -> None:

@@ -82,7 +82,17 @@ class _FeedForwardWeights(nn.Module):
 
 
 class FeedForward(_FeedForwardWeights):
-    """One dense MLP, with the parameters of `FeedForwardExperts` less the first axis. It serves as a shared expert."""
+    """One dense MLP, with the parameters of `FeedForwardExperts` less the first axis. It serves as a shared expert.
+
+    Args:
+        hidden_size: H, the width of a token.
+        intermediate_size: I, the width inside.
+        activation: "silu", "gelu_tanh", "gelu" or "relu", or any elementwise function. One that is made of the usual
+            functions, clamps and constants is fused as the named ones are.
+        gated: Multiply the activation by a second projection, as Llama does.
+        bias: Give each projection a bias.
+        device, dtype: Where the weights are made, and as what.
+    """
 
     def __init__(
         self,
@@ -106,8 +116,17 @@ class FeedForwardExperts(_FeedForwardWeights, Experts):
     """E MLPs that run on the fused kernels.
 
     The parameters are `gate_up_proj` (E, 2I, H), or `up_proj` (E, I, H) if not `gated`; `down_proj` (E, H, I); and with
-    `bias`, the same names with `_bias`. `activation` is "silu", "gelu_tanh", "gelu" or "relu", or any elementwise
-    function. One that is made of the usual functions, clamps and constants is fused as the named ones are.
+    `bias`, the same names with `_bias`.
+
+    Args:
+        num_experts: E.
+        hidden_size: H, the width of a token.
+        intermediate_size: I, the width inside.
+        activation: "silu", "gelu_tanh", "gelu" or "relu", or any elementwise function. One that is made of the usual
+            functions, clamps and constants is fused as the named ones are.
+        gated: Multiply the activation by a second projection, as Llama does.
+        bias: Give each projection a bias.
+        device, dtype: Where the weights are made, and as what.
     """
 
     def __init__(

@@ -16,6 +16,12 @@ class GroupedLinear(Experts):
     expert raises an `IndexError`, for which the host waits on the device.
 
     It also serves as the experts of an `MoELayer`, which passes `weights` too: see `Experts.forward`.
+
+    Args:
+        num_experts: E.
+        in_features, out_features: The widths of a row before and after.
+        bias: Give each expert a bias.
+        device, dtype: Where the weights are made, and as what.
     """
 
     def __init__(

@@ -10,9 +10,8 @@ from torch.distributed import ProcessGroup
 from hf_moe.kernels import RouterTotals
 from hf_moe.layers.experts import Experts, ModuleExperts
 from hf_moe.layers.recompute import GradientRelay, recomputing
-from hf_moe.layers.routing import Router, Routing, adapt, check_num_experts
+from hf_moe.layers.routing import Router, Routing, Tap, adapt, check_num_experts
 from hf_moe.layers.steps import call_after_steps
-from hf_moe.layers.tap import Tap
 from hf_moe.parallel import Exchange, Schedule
 
 

@@ -15,6 +15,12 @@ class LowRankExperts(Experts):
     """Expert e is `base` with `up_b[e] @ up_a[e]` added to its up-projection, and likewise its down-projection.
 
     `base` is frozen, and each `b` starts at zero. The deltas may have a wider `dtype` than the base.
+
+    Args:
+        base: The MLP that all experts share. It is frozen.
+        num_experts: E.
+        rank: Of each delta.
+        dtype: Of the deltas. None takes the base's.
     """
 
     def __init__(self, base: FeedForward, num_experts: int, rank: int, *, dtype: torch.dtype | None = None) -> None:

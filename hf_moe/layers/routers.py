@@ -13,7 +13,12 @@ from hf_moe.layers.top_k import TopKRouter
 
 
 class SigmoidRouter(TopKRouter):
-    """Scores each expert on its own, by a sigmoid. With a `bias_update_rate`, this is DeepSeek-V3's router."""
+    """Scores each expert on its own, by a sigmoid. With a `bias_update_rate`, this is DeepSeek-V3's router.
+
+    Args:
+        hidden_size, num_experts, top_k, normalize, jitter, bias: As for `TopKRouter`.
+        capacity_factor, eval_capacity_factor, drop_order, bias_update_rate, device, dtype: Likewise.
+    """
 
     def choose(self, logits: Tensor, mask: Tensor | None) -> Routing:
         # The softmax of the log-scores is the scores over their sum, which is what the balance loss needs.
@@ -22,7 +27,15 @@ class SigmoidRouter(TopKRouter):
 
 
 class SwitchRouter(TopKRouter):
-    """Top-1 with the raw probability as its weight. In training, U(-jitter, jitter) is added to the logits."""
+    """Top-1 with the raw probability as its weight. In training, U(-jitter, jitter) is added to the logits.
+
+    Args:
+        hidden_size: H, the width of a token.
+        num_experts: E, how many experts to choose among.
+        normalize: Make the weight 1, in place of the raw probability.
+        jitter: Half the width of the noise.
+        options: `TopKRouter`'s other keywords.
+    """
 
     def __init__(
         self, hidden_size: int, num_experts: int, *, normalize: bool = False, jitter: float = 0.1, **options: Any
@@ -43,7 +56,14 @@ class SwitchRouter(TopKRouter):
 
 
 class NoisyTopKRouter(TopKRouter):
-    """Top-k of logits with learned Gaussian noise. Its loss evens both the experts' importance and their load."""
+    """Top-k of logits with learned Gaussian noise. Its loss evens both the experts' importance and their load.
+
+    Args:
+        hidden_size: H, the width of a token.
+        num_experts: E, how many experts to choose among.
+        top_k: k, how many a token uses.
+        options: `TopKRouter`'s other keywords.
+    """
 
     def __init__(self, hidden_size: int, num_experts: int, top_k: int = 2, **options: Any) -> None:
         _refuse_balance_bias(self, options)
@@ -79,9 +99,13 @@ class GShardRouter(TopKRouter):
     """Top-2 with a capacity that first choices fill first, and a balance loss on first choices alone.
 
     Args:
+        hidden_size: H, the width of a token.
+        num_experts: E, how many experts to choose among.
         second_expert: In training, "sample" draws the second expert from the softmax over the others, and renormalises
             after drops, as fairscale does. "random" takes the second best and keeps it with twice its weight as the
             chance, as FastMoE does. "best" always takes the second best, as all three do outside training.
+        capacity_factor, drop_order: As for `TopKRouter`, but with GShard's defaults.
+        options: `TopKRouter`'s other keywords.
     """
 
     def __init__(

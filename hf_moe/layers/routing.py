@@ -42,6 +42,26 @@ class Router(nn.Module):
         """Update whatever is not learnt by gradients, after an optimiser step."""
 
 
+class Tap:
+    """What a model hands to one call of an MoE layer inside it, and gets back. It is attached for just that call.
+
+    Args:
+        mask: (T,), False for padding.
+        first: Under checkpointing, the `choices` of the first forward pass, which the recomputation must repeat. That
+            first pass gets a blank, so that both run the same operations.
+    """
+
+    def __init__(self, mask: Tensor | None = None, first: Tensor | None = None) -> None:
+        self.mask, self.first = mask, first
+        self.choices: Tensor | None = None
+        self.logits: Tensor | None = None
+        self.routing: Routing | None = None
+
+
+def attach(module: nn.Module, tap: Any) -> None:
+    object.__setattr__(module, "_tap", tap)  # nn.Module's own setattr is slow enough to show
+
+
 def count(index: Tensor, num_experts: int) -> Tensor:
     """Count each expert's assignments. Unlike `bincount`, this does not wait for the device."""
     index = index.flatten().long()

@@ -9,15 +9,17 @@ from torch import Tensor, nn
 from hf_moe.config import check_choice, check_integer, check_number, check_top_k
 from hf_moe.kernels import RouterTotals, drop_overflow, router_logits, softmax_top_k
 from hf_moe.layers.recompute import recomputing
-from hf_moe.layers.routing import Router, Routing
+from hf_moe.layers.routing import Router, Routing, Tap
 from hf_moe.layers.steps import call_after_steps, sum_over_ranks
-from hf_moe.layers.tap import Tap
 
 
 class TopKRouter(Router):
     """Sends each token to the `top_k` experts with the highest softmax probability.
 
     Args:
+        hidden_size: H, the width of a token.
+        num_experts: E, how many experts to choose among.
+        top_k: k, how many a token uses.
         normalize: Make a token's weights sum to one, before any drops. Otherwise they are the raw scores.
         jitter: In training, scale each element of the router's input by U(1 - jitter, 1 + jitter).
         bias: Add a trained bias to the logits.
@@ -26,6 +28,7 @@ class TopKRouter(Router):
         drop_order: A full expert keeps the earliest "tokens", or first "choices" before second ones.
         bias_update_rate: If above zero, balance the load without a loss: `balance_bias` is added to the scores for
             choosing only, and each optimiser step moves it this far towards an even load.
+        device, dtype: Where the weights are made, and as what.
     """
 
     balance_bias: Tensor | None

@@ -3,7 +3,7 @@
 import inspect
 import threading
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
@@ -30,6 +30,9 @@ class ForwardPass:
         """The routers' losses times their coefficients, in training."""
         self.own_losses: tuple[Tensor, Tensor] | None = None
         """The head's loss without and with the routers', if it computed one."""
+        self.lost_graph = False
+        """Whether a stock block ran without autograd, as under a reentrant checkpoint that is not the model's own."""
+        self._has_graph = torch.is_grad_enabled()
         self._losses: dict[str, MoELosses] = {}
         self._replaced: list[tuple[dict[str, Any], str, Any]] = []
 
@@ -77,6 +80,8 @@ class ForwardPass:
         vars(block)[name] = partial(wrapper, getattr(block, name))
 
     def _call_block(self, run: RunBlock, sites: list[Site], forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        if self._has_graph and not torch.is_grad_enabled() and isinstance(sites[0], StockSite):
+            self.lost_graph = True
         output, observed = run(partial(forward, **kwargs), sites, self.mask, (None,) * len(sites), *args)
         self._record(sites, observed)
         return output
@@ -161,8 +166,11 @@ def observe(model: nn.Module, user: str) -> Observer:
     trunk = inner.base_model
     if "moe_observer" not in vars(trunk):
         trunk.moe_observer = Observer(trunk)
-        trunk.register_forward_pre_hook(_before_trunk, with_kwargs=True)
-        trunk.register_forward_hook(_after_trunk, always_call=True)
+        if trunk is inner:  # PEFT calls the `forward` of a model without a head, and so passes over its hooks
+            trunk.forward = update_wrapper(partial(_observed_forward, trunk, trunk.forward), trunk.forward)
+        else:
+            trunk.register_forward_pre_hook(_before_trunk, with_kwargs=True)
+            trunk.register_forward_hook(_after_trunk, always_call=True)
     return trunk.moe_observer
 
 
@@ -189,3 +197,13 @@ def _after_trunk(trunk: PreTrainedModel, _: tuple, output: Any) -> None:
         forward_pass.close()
         if output is not None:
             trunk.moe_observer.end(trunk, forward_pass)
+
+
+def _observed_forward(trunk: PreTrainedModel, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    _before_trunk(trunk, args, kwargs)
+    output = None
+    try:
+        output = forward(*args, **kwargs)
+    finally:
+        _after_trunk(trunk, args, output)
+    return output

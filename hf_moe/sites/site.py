@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_moe.layers import MoELayer, Routing, TopKRouter
-from hf_moe.layers.tap import Tap, attach
+from hf_moe.layers.routing import Tap, attach
 from hf_moe.parallel import Exchange
 
 

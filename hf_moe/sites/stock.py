@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from hf_moe.layers import Routing
-from hf_moe.layers.tap import attach
+from hf_moe.layers.routing import attach
 from hf_moe.parallel import Exchange
 from hf_moe.sites.site import Call, Observed, Site
 

@@ -52,6 +52,12 @@ class RouterLoss(MeetsTrainer):
         settings = self.settings
         coefficients = settings["load_balancing_coef"], settings["z_loss_coef"]
         if forward_pass.router_loss is None and forward_pass.calls and (any(coefficients) or self.config is not None):
+            if forward_pass.lost_graph:
+                warnings.warn(
+                    "Some routers get no gradient from their losses, as their blocks ran without autograd. If that is "
+                    "reentrant checkpointing, use the model's own gradient checkpointing, or use_reentrant=False.",
+                    stacklevel=1,
+                )
             forward_pass.router_loss = forward_pass.losses(settings["balance"]).total(*coefficients)
         return forward_pass.router_loss
 

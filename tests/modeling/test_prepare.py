@@ -159,6 +159,25 @@ def test_a_classifier_gets_the_losses_too():
     torch.testing.assert_close(losses[1] - losses[0], 0.5 * moe_losses(model).balance)
 
 
+def test_a_model_without_a_head_is_observed_under_peft_too():
+    whole = prepare_moe(tiny_stock())
+    whole(IDS, attention_mask=IDS % 3)
+    model = get_peft_model(prepare_moe(tiny_stock().model), LoraConfig(target_modules=["q_proj"]))
+    for one in model, copy.deepcopy(model):
+        one(input_ids=IDS, attention_mask=IDS % 3)
+        torch.testing.assert_close(moe_losses(one), moe_losses(whole))
+
+
+def test_a_trainer_that_compiles_the_whole_model_makes_the_same_update(tmp_path):
+    updates = []
+    for options in {}, {"torch_compile_backend": "eager", "gradient_checkpointing": True}:
+        model = prepare_moe(tiny_stock(num_hidden_layers=1), 1.0)
+        updates.append(
+            update(model, tiny_trainer(model, text_rows(), tmp_path, callbacks=[LoadBalancingCallback()], **options))
+        )
+    assert relative_error(*updates) < 1e-4
+
+
 def test_generation_is_the_stock_models_and_records_nothing():
     model = prepare_moe(tiny_stock())
     model(IDS)

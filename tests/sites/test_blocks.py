@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
 
 from hf_moe import find_moe, moe_losses, prepare_moe
 from hf_moe.kernels import backend
@@ -61,6 +61,13 @@ def test_a_checkpoint_from_outside_gives_the_same_gradient(name):
     for number, block in enumerate(model.model.layers):
         model.model.layers[number] = checkpoint_wrapper(block)
     assert relative_error(gradient(model), expected) < 1e-5
+
+
+def test_a_reentrant_checkpoint_from_outside_is_warned_of():
+    model = prepare_moe(tiny_stock(), 1.0)
+    model.model.layers[0] = checkpoint_wrapper(model.model.layers[0], CheckpointImpl.REENTRANT)
+    with pytest.warns(UserWarning, match="Some routers get no gradient"):
+        model.train()(**BATCH, use_cache=False)
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])

@@ -23,6 +23,12 @@ def grouped_matmul(rows: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor |
     Rows past the last offset give zeros. Follows autocast, as `torch.nn.functional.linear` does.
     `offsets` must start at 0, never fall, and stay within the rows, as a `Plan`'s do. The kernels do not wait to check
     that: with other offsets they stay inside the tensors, but the result means nothing.
+
+    Args:
+        rows: (R, in), sorted by expert.
+        weight: (E, out, in).
+        offsets: (E + 1,), where each expert's rows begin, as in a `Plan`.
+        bias: (E, out), or None.
     """
     check_axes("rows", rows, "(R, in)")
     check_axes("weight", weight, "(E, out, in)")

@@ -15,7 +15,12 @@ from hf_moe.kernels.types import Plan
 
 
 def scatter(x: Tensor, plan: Plan) -> Tensor:
-    """Copy the tokens `x` (T, H) to their sorted rows (R, H). Skipped rows are zero."""
+    """Copy the tokens `x` (T, H) to their sorted rows (R, H). Skipped rows are zero.
+
+    Args:
+        x: (T, H), the tokens.
+        plan: From `sort_by_expert`.
+    """
     check_axes("x", x, "(T, H)")
     check_shape("x", x, "(T, H)", (plan.rows.shape[0], x.shape[1]), plan.rows)
     if backend_for(x) == "torch" or x.dtype not in FLOATS:
@@ -24,7 +29,13 @@ def scatter(x: Tensor, plan: Plan) -> Tensor:
 
 
 def gather(rows: Tensor, plan: Plan, weights: Tensor | None = None) -> Tensor:
-    """Sum each token's k `rows` (R, H), times `weights` (T, k) if given, into (T, H). Skipped ones add nothing."""
+    """Sum each token's k `rows` (R, H), times `weights` (T, k) if given, into (T, H). Skipped ones add nothing.
+
+    Args:
+        rows: (R, H), sorted by expert.
+        plan: The one that sorted them.
+        weights: (T, k), the factor on each assignment. None means 1.
+    """
     check_axes("rows", rows, "(R, H)")
     check_shape("rows", rows, "(R, H)", (plan.rows.numel(), rows.shape[1]), plan.rows)
     check_shape("weights", weights, "(T, k)", plan.rows.shape, rows)
