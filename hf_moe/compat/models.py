@@ -9,6 +9,19 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
 """The attribute through which a block checkpoints itself. It is called as `torch.utils.checkpoint.checkpoint` is."""
+PREPARE_CACHE = "_prepare_cache_for_generation"
+"""The method by which `generate` adds a cache to its inputs, once it knows the batch size and the greatest length."""
+
+
+def attention_implementation(config: PreTrainedConfig) -> str | None:
+    return config._attn_implementation
+
+
+def set_attention_implementation(model: PreTrainedModel, implementation: str) -> bool:
+    """Without the checks of Transformers' own setter, which walks the model. Returns whether the model has it."""
+    if supported := implementation != "flex_attention" or model._supports_flex_attn:
+        model.config._attn_implementation = implementation
+    return supported
 
 
 def experts_implementation(config: PreTrainedConfig) -> str | None:

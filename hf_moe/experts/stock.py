@@ -9,7 +9,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from hf_moe.compat.models import experts_implementation
 from hf_moe.kernels import feed_forward
-from hf_moe.kernels.activations import Traced
+from hf_moe.kernels.activations import Traced, formula_of
 from hf_moe.kernels.backend import FLOATS, compute_dtype
 from hf_moe.layers import FeedForwardExperts
 from hf_moe.layers.projections import Adapters, projections, traced
@@ -36,6 +36,13 @@ def experts_forward(
 
 def on_our_kernels(module: Any) -> bool:
     return isinstance(module, FeedForwardExperts) or experts_implementation(module.config) == "hf_moe"
+
+
+def trace_activation(experts: Any) -> str | None:
+    """The formula of the experts' activation, if it has one. Compiled blocks share a graph only once it is known."""
+    if isinstance(experts, FeedForwardExperts):
+        return formula_of(experts.kernel_activation, experts.gated)
+    return activation_of(experts).formula if hasattr(experts, "has_gate") else None
 
 
 def activation_of(module: Any) -> Traced:

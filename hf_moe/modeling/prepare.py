@@ -7,18 +7,27 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from hf_moe.compat.models import own_loss_function, switch_experts
+from hf_moe.compiling import is_compiled, set_compiled
 from hf_moe.config import check_number
 from hf_moe.experts.lora import fuse_adapters, warn_of_missed_targets
+from hf_moe.experts.stock import trace_activation
 from hf_moe.sites import Observer, Site, StockSite, base_model_of, observe, require_moe
+from hf_moe.training.logits import use_lazy_logits
 from hf_moe.training.router_loss import OWN_COEFFICIENT, RouterLoss
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def prepare_moe(model: Model, load_balancing_coef: float | None = None, z_loss_coef: float | None = None) -> Model:
+def prepare_moe(
+    model: Model,
+    load_balancing_coef: float | None = None,
+    z_loss_coef: float | None = None,
+    compile: bool | None = None,
+) -> Model:
     """Ready a mixture of experts for training, in place, and return it.
 
-    Its experts then run on hf_moe's kernels. In training its routers get a balance loss that is taken for each layer,
+    Its experts, with any LoRA on them, then run on hf_moe's kernels, and its loss never holds all the logits at once.
+    In training its routers get a balance loss that is taken for each layer,
     leaves out padding, and holds under gradient accumulation and checkpointing. That loss takes the place of the one
     that the model or TRL would add. Logits, evaluation loss, class and saved files stay as they were. Calling this
     again changes the settings, and adds nothing twice.
@@ -28,9 +37,13 @@ def prepare_moe(model: Model, load_balancing_coef: float | None = None, z_loss_c
         load_balancing_coef: Weight of the balance loss, which is 1 when the load is even. None keeps the present
             weight: at first the `MoEConfig`'s, or the config's `router_aux_loss_coef`, or 0.
         z_loss_coef: Weight of the z-loss, which keeps the routers' logits small. None keeps the present weight.
+        compile: Train each decoder block under `torch.compile`, replay CUDA graphs where shapes repeat, and `generate`
+            on a static cache. None keeps the present setting, at first off. It is not saved.
     """
     sites = require_moe(model, "prepare_moe")
     coefficients = _checked(sites, load_balancing_coef=load_balancing_coef, z_loss_coef=z_loss_coef)
+    if not isinstance(compile, bool | None):
+        raise TypeError(f"compile={compile!r} must be True, False or None.")
     observer = observe(model, "prepare_moe")
     inner: Any = base_model_of(model)
 
@@ -38,10 +51,14 @@ def prepare_moe(model: Model, load_balancing_coef: float | None = None, z_loss_c
         switch_experts(inner, "hf_moe")
     for site in sites:
         fuse_adapters(site.module)
+        trace_activation(site.experts)
     warn_of_missed_targets(inner, [site.module for site in sites])
     if not hasattr(inner.base_model, "router_loss"):
         _add_router_loss(inner, observer)
     inner.base_model.router_loss.settings.update(coefficients)
+    if compile is not None:
+        set_compiled(inner, observer, compile)
+    use_lazy_logits(inner.get_output_embeddings(), is_compiled(observer))
     return model
 
 

@@ -1,5 +1,6 @@
 """Finding a model's MoE layers and observing their routing, whether the model was converted or born an MoE."""
 
+from hf_moe.sites.blocks import Blocks
 from hf_moe.sites.find import base_model_of, find_moe, require_moe
 from hf_moe.sites.losses import MoELosses, moe_losses
 from hf_moe.sites.observer import ForwardPass, Observer, observe, padding_mask
@@ -7,6 +8,7 @@ from hf_moe.sites.site import LayerSite, Site
 from hf_moe.sites.stock import StockSite
 
 __all__ = [
+    "Blocks",
     "ForwardPass",
     "LayerSite",
     "MoELosses",

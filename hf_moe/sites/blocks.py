@@ -11,8 +11,6 @@ from torch import Tensor
 
 from hf_moe.sites.site import Observed, Site
 
-RunBlock = Callable[..., tuple[Any, list[Observed]]]
-
 
 def run_block(
     forward: Callable[..., Any], sites: Sequence[Site], mask: Tensor | None, firsts: Sequence[Tensor | None], *args: Any
@@ -27,35 +25,41 @@ def run_block(
     return output, observed
 
 
-def run_checkpointed(
-    checkpoint: Callable[..., Any],
-    run: RunBlock,
-    forward: Callable[..., Any],
-    sites: Sequence[Site],
-    mask: Tensor | None,
-    *args: Any,
-) -> tuple[Any, list[Observed]]:
-    """`run` a block under `checkpoint`, such that its recomputation sees this mask and makes the same choices.
+class Blocks:
+    """How a model's blocks are run."""
 
-    Attention need not be deterministic. A near tie that fell the other way would change the shapes of what backward
-    reads, or the messages that other ranks wait for.
-    """
-    hidden = args[0]
-    firsts = [site.blank(hidden.shape[0] * hidden.shape[1], hidden.device) for site in sites]
-    width, single = len(Observed._fields), True
+    def run(self, forward: Any, sites: Sequence[Site], *args: Any) -> tuple[Any, list[Observed]]:
+        """The arguments are `run_block`'s."""
+        return run_block(forward, sites, *args)
 
-    def flat(*args: Any) -> tuple[Any, ...]:  # reentrant checkpointing tracks only the tensors of one flat tuple
-        nonlocal single
-        output, observed = run(forward, sites, mask, tuple(firsts), *args)
-        single = not isinstance(output, tuple)
-        return *((output,) if single else output), *(part for seen in observed for part in seen)
+    def run_checkpointed(
+        self,
+        checkpoint: Callable[..., Any],
+        forward: Callable[..., Any],
+        sites: Sequence[Site],
+        mask: Tensor | None,
+        *args: Any,
+    ) -> tuple[Any, list[Observed]]:
+        """`run` a block under `checkpoint`, such that its recomputation sees this mask and makes the same choices.
 
-    results = checkpoint(flat, *args)
-    start = len(results) - width * len(sites)
-    observed = [Observed(*results[at : at + width]) for at in range(start, len(results), width)]
-    # A copy, as a block that is replayed as a CUDA graph writes its outputs to the same memory each time.
-    firsts = [
-        first if seen.choices is None else seen.choices.detach().clone()
-        for first, seen in zip(firsts, observed, strict=True)
-    ]
-    return results[0] if single else results[:start], observed
+        Attention need not be deterministic. A near tie that fell the other way would change the shapes of what backward
+        reads, or the messages that other ranks wait for.
+        """
+        hidden = args[0]
+        firsts = [site.blank(hidden.shape[0] * hidden.shape[1], hidden.device) for site in sites]
+        width, single = len(Observed._fields), True
+
+        def flat(*args: Any) -> tuple[Any, ...]:  # reentrant checkpointing tracks only the tensors of one flat tuple
+            nonlocal single
+            output, observed = self.run(forward, sites, mask, tuple(firsts), *args)
+            single = not isinstance(output, tuple)
+            return *((output,) if single else output), *(part for seen in observed for part in seen)
+
+        results = checkpoint(flat, *args)
+        start = len(results) - width * len(sites)
+        observed = [Observed(*results[at : at + width]) for at in range(start, len(results), width)]
+        firsts = [
+            first if seen.choices is None else seen.choices.detach()
+            for first, seen in zip(firsts, observed, strict=True)
+        ]
+        return results[0] if single else results[:start], observed

@@ -12,7 +12,7 @@ from transformers import Cache, PreTrainedModel
 
 from hf_moe.compat.models import CHECKPOINT_FUNCTION, is_replica
 from hf_moe.layers import Routing
-from hf_moe.sites.blocks import RunBlock, run_block, run_checkpointed
+from hf_moe.sites.blocks import Blocks
 from hf_moe.sites.find import base_model_of, find_moe, require_moe
 from hf_moe.sites.losses import MoELosses, losses_of
 from hf_moe.sites.site import Call, Observed, Site
@@ -22,8 +22,8 @@ from hf_moe.sites.stock import StockSite, routings
 class ForwardPass:
     """One forward pass. From its making until `close`, the blocks' calls go through `run_block`."""
 
-    def __init__(self, sites: list[Site], mask: Tensor | None, run: RunBlock) -> None:
-        self.sites, self.mask = sites, mask
+    def __init__(self, sites: list[Site], mask: Tensor | None, runner: Blocks) -> None:
+        self.sites, self.mask, self._runner = sites, mask, runner
         self.calls: list[tuple[Site, Call]] = []
         """In the order of the calls. A model may skip a layer, or loop over it."""
         self.router_loss: Tensor | None = None
@@ -48,9 +48,9 @@ class ForwardPass:
             blocks.setdefault(site.block, []).append(site)
         for block, inside in blocks.items():
             if getattr(block, "gradient_checkpointing", False) and block.training and torch.is_grad_enabled():
-                self._wrap(block, CHECKPOINT_FUNCTION, partial(self._checkpoint_block, run, inside))
+                self._wrap(block, CHECKPOINT_FUNCTION, partial(self._checkpoint_block, inside))
             else:
-                self._wrap(block, "forward", partial(self._call_block, run, inside))
+                self._wrap(block, "forward", partial(self._call_block, inside))
 
     def close(self) -> None:
         """Leave the model as it was."""
@@ -79,17 +79,15 @@ class ForwardPass:
         self._replaced.append((vars(block), name, vars(block).get(name)))
         vars(block)[name] = partial(wrapper, getattr(block, name))
 
-    def _call_block(self, run: RunBlock, sites: list[Site], forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    def _call_block(self, sites: list[Site], forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
         if self._has_graph and not torch.is_grad_enabled() and isinstance(sites[0], StockSite):
             self.lost_graph = True
-        output, observed = run(partial(forward, **kwargs), sites, self.mask, (None,) * len(sites), *args)
+        output, observed = self._runner.run(partial(forward, **kwargs), sites, self.mask, (None,) * len(sites), *args)
         self._record(sites, observed)
         return output
 
-    def _checkpoint_block(
-        self, run: RunBlock, sites: list[Site], checkpoint: Callable, forward: Callable, *args: Any
-    ) -> Any:
-        output, observed = run_checkpointed(checkpoint, run, forward, sites, self.mask, *args)
+    def _checkpoint_block(self, sites: list[Site], checkpoint: Callable, forward: Callable, *args: Any) -> Any:
+        output, observed = self._runner.run_checkpointed(checkpoint, forward, sites, self.mask, *args)
         self._record(sites, observed)
         return output
 
@@ -103,7 +101,7 @@ class Observer:
     """Watches the forward passes of a `trunk`, the model under the head, whose attribute `moe_observer` it is.
 
     Attributes:
-        run: What calls each block that has an MoE layer: `run_block`, or a compiled form of it.
+        blocks: What calls each block that has an MoE layer, compiled or not.
         listeners: Lists to which each training pass that has a graph is added. Their owners empty them.
     """
 
@@ -111,7 +109,7 @@ class Observer:
         self.sites = find_moe(trunk)
         for site in self.sites:
             site.install()
-        self.run: RunBlock = run_block
+        self.blocks = Blocks()
         self.arguments = tuple(inspect.signature(type(trunk).forward).parameters)[1:]
         self.__dict__.update(_fresh_state())
 
@@ -127,10 +125,10 @@ class Observer:
     def begin(self, trunk: nn.Module, mask: Tensor | None) -> ForwardPass:
         """Start a pass of `trunk`. Close it whatever happens, and `end` it if all went well."""
         if is_replica(trunk):
-            forward_pass = self._of_replicas[threading.get_ident()] = ForwardPass(find_moe(trunk), mask, self.run)
+            forward_pass = self._of_replicas[threading.get_ident()] = ForwardPass(find_moe(trunk), mask, self.blocks)
             return forward_pass
         self.forget()
-        self._last = ForwardPass(self.sites, mask, self.run)
+        self._last = ForwardPass(self.sites, mask, self.blocks)
         return self._last
 
     def end(self, trunk: nn.Module, forward_pass: ForwardPass) -> None:

@@ -42,6 +42,7 @@ def build(name, implementation="eager", **changes):
     torch.manual_seed(0)
     if name == "gpt2":
         sizes = {"n_embd": 64, "n_layer": 2, "n_head": 4, "vocab_size": 64, "bos_token_id": 1, "eos_token_id": 1}
+        sizes |= dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
         dense = AutoModelForCausalLM.from_config(AutoConfig.for_model(name, **sizes, initializer_range=0.1))
         model = convert_to_moe(dense, MoEConfig(num_experts=4))
     else:

@@ -1,0 +1,31 @@
+"""The private names of torch's compiler and tensor subclasses."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+flatten, unflatten, map_values = _pytree.tree_flatten, _pytree.tree_unflatten, _pytree.tree_map_only
+
+
+def inductor(graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
+    """What the default backend of torch.compile makes of a graph."""
+    return torch._dynamo.lookup_backend("inductor")(graph, examples)
+
+
+def let_vary(tensor: Tensor, axes: list[int]) -> None:
+    """Have these sizes traced as symbols, wherever the code allows that."""
+    torch._dynamo.maybe_mark_dynamic(tensor, axes)
+
+
+def wrapper_tensor(cls: type[Tensor], like: Tensor, device: torch.device) -> Tensor:
+    """An instance of a subclass that has a shape and a dtype, but no memory."""
+    return Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=device)
+
+
+def own_answer(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call `func` as if no argument had a `__torch_function__`."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return func(*args, **kwargs)

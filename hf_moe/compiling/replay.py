@@ -1,0 +1,174 @@
+"""Checkpointing of a compiled block by two CUDA graphs: its forward pass, and that again with its backward pass.
+
+This sits below torch.compile's guards, so whatever changes the computation brings another function and other graphs.
+Nothing outlasts a graph but its results, so all blocks share one pool of memory and one set of slots.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_moe.compiling.graphs import Slots, capture, layout, side_stream
+
+MOST_SHAPES = 8
+"""For which a function keeps graphs. Each holds a block's inputs, outputs and gradients."""
+
+
+class Checkpointed:
+    """A compiled function of flat inputs, which keeps only those for backward. Shapes that recur are replayed."""
+
+    def __init__(self, function: Callable[..., Sequence[Any]]) -> None:
+        self.function = function
+        self.shapes: dict[tuple, _Graphs] = {}
+        self._seen: set[tuple] = set()
+
+    def __call__(self, *inputs: Any) -> tuple[Any, ...]:
+        return _Recompute.apply(self._runner(inputs), *inputs)
+
+    def _runner(self, inputs: Sequence[Any]) -> "_Eager":
+        shape = tuple(map(layout, inputs))
+        block = tuple(value.data_ptr() for value in inputs if isinstance(value, nn.Parameter))
+        if (graphs := self.shapes.get(shape)) is None:
+            devices = {value.device for value in inputs if isinstance(value, Tensor)}
+            if len(self.shapes) == MOST_SHAPES or len(devices) > 1 or devices.pop().type != "cuda":
+                return _Eager(self.function)
+            if (key := (hash(shape), hash(block))) not in self._seen:
+                self._seen.add(key)
+                return _Eager(self.function)
+            pool = next((other.pool for other in self.shapes.values() if other.device == _device(inputs)), None)
+            graphs = self.shapes[shape] = _Graphs(self.function, inputs, pool)
+        return graphs.of(block, inputs)
+
+
+class _Eager:
+    def __init__(self, function: Callable[..., Sequence[Any]]) -> None:
+        self._function = function
+
+    def forward(self, inputs: Sequence[Any]) -> tuple[list[Any], list[bool]]:
+        """The outputs, and which of them are differentiable."""
+        outputs = self._run(inputs)[1]
+        return [o.detach() if isinstance(o, Tensor) else o for o in outputs], [*map(_differentiable, outputs)]
+
+    def backward(self, inputs: Sequence[Any], d_outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """From the gradients of the differentiable outputs to those of the differentiable inputs."""
+        leaves, outputs = ([*filter(_differentiable, values)] for values in self._run(inputs))
+        return torch.autograd.grad(outputs, leaves, d_outputs, materialize_grads=True)
+
+    def _run(self, inputs: Sequence[Any]) -> tuple[list[Any], Sequence[Any]]:
+        leaves = [value.detach().requires_grad_() if _differentiable(value) else value for value in inputs]
+        with torch.enable_grad():
+            return leaves, self._function(*leaves)
+
+
+class _Graphs:
+    """The slots for inputs of one shape, and the graphs of each block that has been given such."""
+
+    def __init__(self, function: Callable[..., Sequence[Any]], inputs: Sequence[Any], pool: Any) -> None:
+        self.eager, self.device, self.pool = _Eager(function), _device(inputs), pool or torch.cuda.graph_pool_handle()
+        self.blocks: dict[tuple[int, ...], _Replay] = {}
+        self.inputs = Slots(_varying(inputs))
+        for slot, value in zip(self.inputs.tensors, _varying(inputs), strict=True):
+            slot.requires_grad_(value.requires_grad)
+        self.inputs.fill(_varying(inputs))
+        with side_stream(self.device), torch.random.fork_rng([self.device]):
+            outputs, self.differentiable = self.eager.forward(self.slotted(inputs))
+            d_outputs = [torch.zeros_like(o) for o, wanted in zip(outputs, self.differentiable, strict=True) if wanted]
+            d_inputs = self.eager.backward(self.slotted(inputs), d_outputs)
+        self.outputs, self.d_outputs, self.d_inputs = Slots(_tensors(outputs)), Slots(d_outputs), Slots(d_inputs)
+        self.constants = [_TENSOR if isinstance(output, Tensor) else output for output in outputs]
+
+    def slotted(self, inputs: Sequence[Any]) -> list[Any]:
+        slots = iter(self.inputs.tensors)
+        return [next(slots) if _varies(value) else value for value in inputs]
+
+    def of(self, block: tuple[int, ...], inputs: Sequence[Any]) -> "_Replay":
+        if block not in self.blocks:
+            self.blocks[block] = _Replay(self, self.slotted(inputs))
+        return self.blocks[block]
+
+
+class _Replay(_Eager):
+    def __init__(self, graphs: _Graphs, inputs: Sequence[Any]) -> None:
+        def forward() -> None:
+            graphs.outputs.fill(_tensors(graphs.eager.forward(inputs)[0]))
+
+        def backward() -> None:
+            graphs.d_inputs.fill(graphs.eager.backward(inputs, graphs.d_outputs.tensors))
+
+        self._graphs = graphs
+        self._forward, self._backward = (capture(step, graphs.device, graphs.pool) for step in (forward, backward))
+
+    def forward(self, inputs: Sequence[Any]) -> tuple[list[Any], list[bool]]:
+        graphs = self._graphs
+        graphs.inputs.fill(_varying(inputs))
+        self._forward.replay()
+        copies = iter(graphs.outputs.copies())
+        return [next(copies) if value is _TENSOR else value for value in graphs.constants], graphs.differentiable
+
+    def backward(self, inputs: Sequence[Any], d_outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        self._graphs.inputs.fill(_varying(inputs))
+        self._graphs.d_outputs.fill(d_outputs)
+        self._backward.replay()
+        return self._graphs.d_inputs.copies()
+
+
+class _Recompute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, runner: _Eager, *inputs: Any) -> tuple[Any, ...]:
+        ctx.runner, ctx.device = runner, _device(inputs)
+        ctx.inputs = [_TENSOR if _varies(value) else value for value in inputs]
+        ctx.save_for_backward(*_varying(inputs))
+        ctx.random_state = _generator(ctx.device).get_state()
+        outputs, ctx.differentiable = runner.forward(inputs)
+        ctx.mark_non_differentiable(*_tensors([o for o, d in zip(outputs, ctx.differentiable, strict=True) if not d]))
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        saved = iter(ctx.saved_tensors)
+        inputs = [next(saved) if value is _TENSOR else value for value in ctx.inputs]
+        given = [d for d, wanted in zip(d_outputs, ctx.differentiable, strict=True) if wanted]
+        with _drawing_from(_generator(ctx.device), ctx.random_state):
+            gradients = iter(ctx.runner.backward(inputs, given))
+        return None, *[next(gradients) if _differentiable(value) else None for value in inputs]
+
+
+_TENSOR = object()
+
+
+def _generator(device: torch.device) -> torch.Generator:
+    return torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]
+
+
+@contextmanager
+def _drawing_from(generator: torch.Generator, state: Tensor) -> Iterator[None]:
+    present = generator.get_state()
+    generator.set_state(state)
+    try:
+        yield
+    finally:
+        generator.set_state(present)
+
+
+def _differentiable(value: object) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad
+
+
+def _varies(value: object) -> bool:
+    """Whether an input has to be copied to a slot. A graph reads parameters where they are."""
+    return isinstance(value, Tensor) and not isinstance(value, nn.Parameter)
+
+
+def _varying(values: Sequence[Any]) -> list[Tensor]:
+    return [*filter(_varies, values)]
+
+
+def _tensors(values: Sequence[Any]) -> list[Tensor]:
+    return [value for value in values if isinstance(value, Tensor)]
+
+
+def _device(values: Sequence[Any]) -> torch.device:
+    return next(value.device for value in values if isinstance(value, Tensor) and value.ndim)

@@ -1,0 +1,105 @@
+"""The loss takes the logits in chunks, and whatever else wants them gets them."""
+
+import copy
+
+import pytest
+import torch
+from accelerate.utils import convert_to_fp32
+from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from hf_moe import prepare_moe
+from hf_moe.training import logits
+from tests.experts.models import adapt, build
+from tests.kernels.cases import assert_near
+
+VOCABULARY = 1001
+IDS = torch.arange(2, 98).view(3, 32)
+LABELS = IDS.where(IDS % 5 > 0, -100)
+
+
+@pytest.fixture(autouse=True)
+def _small_chunks(monkeypatch):
+    monkeypatch.setattr(logits, "LEAST_CHUNK", 4 * VOCABULARY)
+
+
+def models(name="mixtral", **changes):
+    """One that is prepared, and the stock one."""
+    stock = build(name, vocab_size=VOCABULARY, **changes).train()
+    return prepare_moe(copy.deepcopy(stock), load_balancing_coef=0), stock
+
+
+def gradients(model, loss):
+    loss.backward()
+    return {"loss": loss.detach(), **{name: p.grad for name, p in model.named_parameters() if p.grad is not None}}
+
+
+class MostLogits(TorchDispatchMode):
+    rows = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and not result.is_meta and result.shape[-1:] == (VOCABULARY,):
+            self.rows = max(self.rows, result.numel() // VOCABULARY * ("mm" in func.__name__))
+        return result
+
+
+@pytest.mark.parametrize("name", ["mixtral", "granitemoe"])
+@pytest.mark.parametrize("extra", [{}, {"num_items_in_batch": 200}], ids=str)
+def test_the_loss_is_the_stock_one_and_never_holds_all_logits(name, extra):
+    ours, stock = models(name, logits_scaling=3.0, tie_word_embeddings=True)
+    with MostLogits() as most:
+        actual = gradients(ours, convert_to_fp32(ours(IDS, labels=LABELS, **extra)).loss)
+    assert most.rows == IDS.numel() // logits.CHUNKS
+    assert_near(actual, gradients(stock, stock(IDS, labels=LABELS, **extra).loss), 1e-5)
+
+
+def test_under_autocast_and_adapters_too():
+    ours, stock = (adapt(model, modules_to_save=["lm_head"]).train() for model in models())
+    with torch.autocast("cpu", torch.bfloat16), MostLogits() as most:
+        output = convert_to_fp32(ours(IDS, labels=LABELS))
+    assert most.rows == IDS.numel() // logits.CHUNKS and output.logits.dtype == torch.float32
+    assert output.loss.item() == pytest.approx(stock(IDS, labels=LABELS).loss.item(), rel=0.01)
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, dy):
+        return 2 * ctx.saved_tensors[0] * dy
+
+
+def changed_in_place(z):
+    z[:, :-1].div_(2)
+    return functional.cross_entropy(z.view(-1, VOCABULARY), IDS.flatten())
+
+
+USES = {
+    "slices": lambda z: z[:, :-1].log_softmax(-1).gather(-1, IDS[:, 1:, None]).mean(),
+    "in place": changed_in_place,
+    "smoothing": lambda z: functional.cross_entropy(z.view(-1, VOCABULARY), IDS.flatten(), label_smoothing=0.1),
+    "each token's": lambda z: functional.cross_entropy((z / 2).view(96, -1), LABELS.flatten(), reduction="none").std(),
+    "an autograd function": lambda z: Square.apply(z.float()).mean(),
+    "in a list": lambda z: torch.cat([z, 2 * z]).square().mean(),
+}
+
+
+@pytest.mark.parametrize("use", USES.values(), ids=USES)
+def test_a_trainer_that_reads_the_logits_gets_them_with_their_graph(use):
+    actual, expected = (gradients(model, use(model(IDS).logits)) for model in models())
+    assert actual.keys() == expected.keys()
+    assert_near(actual, expected, 1e-5)
+
+
+def test_logits_that_are_read_after_the_step_are_those_of_the_pass():
+    ours, stock = models()
+    output = ours(IDS, labels=LABELS)
+    output.loss.backward()
+    torch.optim.SGD(ours.parameters(), lr=1).step()
+    with torch.no_grad():
+        torch.testing.assert_close(output.logits.cpu(), stock(IDS).logits)
+    assert type(ours.eval()(IDS).logits) is torch.Tensor
