@@ -34,7 +34,9 @@ def pair(name, device, format=None, checkpointing=True):
     """The compiled model and the plain one."""
     model = build(name, num_hidden_layers=3)
     model.config.use_cache = False
-    model = adapt(quantize_experts(model, format) if format else model, target_modules=r".*\.(q_proj|c_attn)")
+    model = adapt(
+        quantize_experts(model, format) if format else model, target_modules=[] if name == "gpt2" else ["q_proj"]
+    )
     if checkpointing:
         model.gradient_checkpointing_enable()
     model = prepare_moe(model.to(device).train(), load_balancing_coef=0.5)
