@@ -7,11 +7,11 @@ from typing import Any
 
 from peft import LoraConfig, get_peft_model
 from torch import nn
-from transformers.pytorch_utils import Conv1D
 
+from hf_moe.quantization.modules import expert_weights
 from hf_moe.recipes.settings import AdapterSettings, ModelSettings, Names
-from hf_moe.sites import find_moe
 
+_LINEAR = ("Linear", "Conv1D", "Linear4bit")  # not their subclasses, such as a grouped one, which PEFT gets wrong
 # What an expert's projections are called where each is a module, and so in most people's target modules.
 _PROJECTIONS = {"gate_proj", "up_proj", "down_proj", "gate_up_proj", "w1", "w2", "w3"}
 
@@ -48,9 +48,8 @@ def add_adapter(model: Any, settings: AdapterSettings, base: ModelSettings) -> A
 
 def _targets(model: nn.Module, settings: AdapterSettings) -> tuple[list[str] | str, list[str]]:
     """PEFT's `target_modules` and `target_parameters`. It passes over a name that matches nothing, so this does not."""
-    linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)]
-    stacked = [name for name, weight in find_moe(model)[0].experts.named_parameters(recurse=False) if weight.ndim == 3]
-    experts = [f"experts.{name}" for name in stacked]
+    linear = [name for name, module in model.named_modules() if type(module).__name__ in _LINEAR]
+    experts = sorted({f"experts.{name}" for _, _, name in expert_weights(model)})
     parameters = experts if settings.lora_target_parameters is None else _names(settings.lora_target_parameters)
     _check_found("lora_target_parameters", parameters, [name for name, _ in model.named_parameters()], experts)
 

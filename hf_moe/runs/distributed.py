@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 from accelerate.utils.constants import FSDP_MODEL_NAME, OPTIMIZER_NAME
+from peft import PeftModel
+from safetensors.torch import load_file
 from torch.distributed import checkpoint as distributed_checkpoint
-from transformers import AutoModelForCausalLM, Trainer
+from transformers import Trainer
 
-from hf_moe.folders import CONFIG_FILES, files_matching
+from hf_moe.folders import CONFIG_FILES, PARTIAL, files_matching
 from hf_moe.parallel import Schedule
 from hf_moe.sharding import is_sharded
 
@@ -48,22 +50,25 @@ def prepare_to_resume(trainer: Trainer, folder: Path) -> None:
         optimizer = trainer.create_optimizer()
         if trainer.is_world_process_zero() and not (folder / MODEL_SHARDS).is_dir():
             names = {parameter: name for name, parameter in trainer.model.named_parameters()}
-            _add_shards(folder, [names[p] for group in optimizer.param_groups for p in group["params"]])
+            _add_shards(folder, trainer.model, [names[p] for group in optimizer.param_groups for p in group["params"]])
         trainer.accelerator.wait_for_everyone()
 
 
-def _add_shards(folder: Path, optimized: list[str]) -> None:
-    """Give a plain checkpoint what a sharded model reads. Its optimiser numbers the weights as in `optimized`."""
+def _add_shards(folder: Path, model: Any, optimized: list[str]) -> None:
+    """Give a plain checkpoint what the sharded `model` reads. Its optimiser numbers the weights as in `optimized`."""
     if (folder / "optimizer.pt").is_file() and not (folder / OPTIMIZER_SHARDS).is_dir():
         saved = torch.load(folder / "optimizer.pt", map_location="cpu", mmap=True, weights_only=True)
         state = {optimized[number]: moments for number, moments in saved["state"].items()}
         groups = [group | {"params": [optimized[n] for n in group["params"]]} for group in saved["param_groups"]]
         _write({"optimizer": {"state": state, "param_groups": groups}}, folder / OPTIMIZER_SHARDS)
-    model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=False)
-    _write({"model": model.state_dict()}, folder / MODEL_SHARDS)
+    weights = {key: value for file in folder.glob("*.safetensors") for key, value in load_file(file).items()}
+    if not isinstance(model, PeftModel):
+        for copy, source in model.all_tied_weights_keys.items():
+            weights[copy] = weights[source] = weights[source if source in weights else copy]
+    _write({"model": weights}, folder / MODEL_SHARDS)
 
 
 def _write(state: dict[str, Any], destination: Path) -> None:
-    with tempfile.TemporaryDirectory(dir=destination.parent) as temporary:
+    with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=destination.parent) as temporary:
         distributed_checkpoint.save(state, checkpoint_id=Path(temporary, "shards"), no_dist=True)
         Path(temporary, "shards").rename(destination)

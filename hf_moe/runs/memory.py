@@ -4,9 +4,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hf_moe.kernels.packing import pack
+from hf_moe.layers.projections import weight_of
+from hf_moe.quantization import packed_bytes
+from hf_moe.quantization.modules import expert_weights
 from hf_moe.recipes.recipe import Recipe
-from hf_moe.runs.model import expert_format, max_length
+from hf_moe.runs.model import max_length
+from hf_moe.runs.packing import expert_format
 from hf_moe.runs.summary import widths
 from hf_moe.sites import find_moe
 
@@ -31,9 +34,8 @@ def memory_of(recipe: Recipe, plan: Any, dtype: torch.dtype) -> Memory:
     sites, options, format = find_moe(plan), recipe.trainer, expert_format(recipe, plan.config)
     weights = sum(weight.nbytes for weight in plan.parameters())
     if format is not None:
-        for weight in (w for site in sites for w in site.experts.parameters(recurse=False) if w.ndim == 3):
-            codes, scales = pack(weight, format)
-            weights += codes.nbytes + scales.nbytes - weight.nbytes
+        for _, experts, name in expert_weights(plan):
+            weights += packed_bytes(weight_of(experts, name).shape, format) - getattr(experts, name).nbytes
     trained = [weight for weight in plan.parameters() if weight.requires_grad]
     gradients, optim = sum(weight.nbytes for weight in trained), options.get("optim", "adamw_torch")
     optimizer = 2 * sum(weight.numel() for weight in trained) if "8bit" in optim else _MOMENTS.get(optim, 2) * gradients

@@ -11,11 +11,12 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedToken
 
 from hf_moe.checkpoints import loading
 from hf_moe.data.decoding import open_text
-from hf_moe.kernels.packing import FORMATS
 from hf_moe.modeling.prepare import prepare_moe
+from hf_moe.quantization.loading import packable_weights
 from hf_moe.recipes.recipe import Recipe
 from hf_moe.recipes.settings import ModelSettings
 from hf_moe.runs.adapter import add_adapter
+from hf_moe.runs.packing import expert_format, load_with_packing
 from hf_moe.sharding import shard_experts
 from hf_moe.sites import find_moe, require_moe
 from hf_moe.surgery.convert import convert_to_moe
@@ -47,26 +48,38 @@ def plan_model(recipe: Recipe, config: PreTrainedConfig) -> Any:
     config = copy.deepcopy(config)
     if hasattr(config, "moe"):
         config.moe = _adjusted(recipe, config.moe)
-    dtype = (config.dtype or "float32") if recipe.dtype == "auto" else recipe.dtype
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+        model = AutoModelForCausalLM.from_config(config, dtype=_dtype(recipe, config), trust_remote_code=False)
         if find_moe(model):
+            if format := expert_format(recipe, config):
+                packable_weights(model, format)  # refuses a width that it cannot hold
             return _ready(model, recipe)
     _check_dense(recipe, model)
     return convert_to_moe(model, recipe.moe_config)
 
 
-def load_model(recipe: Recipe, config: PreTrainedConfig, sharding: dict[str, Any], resumed: Sequence[Path] = ()) -> Any:
-    """The model that `recipe` trains. `config` is that of its checkpoint, and `sharding` has its layout."""
+def load_model(
+    recipe: Recipe, config: PreTrainedConfig, sharding: dict[str, Any], device: torch.device, resumed: Sequence[Path]
+) -> Any:
+    """The model that `recipe` trains.
+
+    Args:
+        recipe: The run's.
+        config: That of the model that it names.
+        sharding: From `sharding_options`.
+        device: This rank's.
+        resumed: The checkpoints that the run may continue.
+    """
     settings = recipe.model
-    if expert_format(recipe, config):
-        raise NotImplementedError("packed experts cannot be loaded yet. Remove expert_quantization and load_in_4bit.")
     options: dict[str, Any] = {"revision": settings.model_revision, "attn_implementation": settings.attn_implementation}
     if hasattr(config, "moe"):
         options["moe"] = _adjusted(recipe, config.moe)
         if not recipe.adapter.use_peft:  # each rank can then read just its own experts
             options, sharding = options | sharding, {}
-    model = loading.load_weights(settings.model_name_or_path, config, dtype=recipe.dtype, **options)
+    if format := expert_format(recipe, config):
+        model = load_with_packing(recipe, config, format, device, dtype=_dtype(recipe, config), **options)
+    else:
+        model = loading.load_weights(settings.model_name_or_path, config, dtype=recipe.dtype, **options)
     if not find_moe(model):
         if settings.model_revision:
             model.config.base_model_revision = settings.model_revision
@@ -76,13 +89,6 @@ def load_model(recipe: Recipe, config: PreTrainedConfig, sharding: dict[str, Any
         return convert_to_moe(model, moe, **sharding)
     model = _ready(model, recipe)
     return shard_experts(model, **sharding) if sharding else model
-
-
-def expert_format(recipe: Recipe, config: PreTrainedConfig) -> str | None:
-    """The format that the experts are packed in during the run of `recipe` on the model with this `config`."""
-    published = dict(getattr(config, "quantization_config", None) or {}).get("quant_method")
-    usual = published if published in FORMATS else "nf4" if recipe.adapter.load_in_4bit else None
-    return recipe.adapter.expert_quantization or usual
 
 
 def max_length(recipe: Recipe, config: PreTrainedConfig) -> int:
@@ -102,6 +108,12 @@ def load_tokenizer(settings: ModelSettings, config: PreTrainedConfig) -> PreTrai
     if settings.chat_template_path is not None:
         tokenizer.chat_template = _read_chat_template(settings.chat_template_path)
     return tokenizer
+
+
+def _dtype(recipe: Recipe, config: PreTrainedConfig) -> str | torch.dtype:
+    """Where the weights cannot tell, since they are not read or are packed."""
+    usual = "bfloat16" if hasattr(config, "quantization_config") else "float32"
+    return (config.dtype or usual) if recipe.dtype == "auto" else recipe.dtype
 
 
 def _ready(model: Any, recipe: Recipe) -> Any:

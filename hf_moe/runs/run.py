@@ -61,7 +61,7 @@ def run_recipe(recipe: Recipe) -> RunTrainer | None:
             return None
 
         set_seed(args.seed)
-        model = load_model(recipe, config, sharding, start.checkpoints)
+        model = load_model(recipe, config, sharding, args.device, start.checkpoints)
         callbacks = [LoadBalancingCallback()]
         if run.router_learning_rate is not None:
             callbacks.append(RouterLearningRate(run.router_learning_rate))

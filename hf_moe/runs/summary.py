@@ -11,6 +11,7 @@ from hf_moe.kernels.ops.ffn import why_unfused
 from hf_moe.layers.projections import weight_of
 from hf_moe.recipes.recipe import Recipe
 from hf_moe.runs.console import short_count
+from hf_moe.runs.packing import expert_format
 from hf_moe.sites import Site, StockSite, base_model_of, find_moe
 
 _HEAVY = 0.1
@@ -33,8 +34,10 @@ def describe_model(recipe: Recipe, model: Any, device: torch.device, dtype: torc
         for weight in site.experts.parameters(recurse=False)
     )
     shape = f"{len(sites)} layers of {sites[0].num_experts} experts, top-{sites[0].top_k}"
+    format = expert_format(recipe, model.config)
+    stored = str(model.dtype).removeprefix("torch.") + (f" with experts in {format}" if format else "")
     lines = {
-        "Model": f"{recipe.model.model_name_or_path}: {shape}, {str(model.dtype).removeprefix('torch.')}",
+        "Model": f"{recipe.model.model_name_or_path}: {shape}, {stored}",
         "Parameters": f"{short_count(total)} total, {short_count(total - idle)} active, {short_count(trained)} trained",
     }
     if recipe.adapter.use_peft:

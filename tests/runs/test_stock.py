@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -11,10 +12,12 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from hf_moe.cli import main
+from hf_moe.quantization import packed_format
 from hf_moe.recipes.recipe import read_recipe
 from hf_moe.runs.model import plan_model, read_config
 from hf_moe.runs.run import run_recipe
-from tests.helpers import random_ids, tiny_moe, tiny_tokenizer
+from tests.helpers import VOCABULARY, random_ids, tiny_moe, tiny_tokenizer
+from tests.quantization.test_models import publish
 from tests.runs.commands import IN_WORKSPACE, furnish_stock, history, interrupt, same_weights, train
 from tests.stock_models import tiny_stock
 
@@ -94,6 +97,38 @@ def test_an_adapter_run_resumes_on_a_base_that_keeps_its_dtype_and_its_weights(m
         train("--model_name_or_path", "out", "--output_dir", "more")
 
 
+WIDE = {"hidden_size": 64, "intermediate_size": 64}
+
+
+@pytest.mark.parametrize(("key", "value"), [("expert_quantization", "fp8"), ("load_in_4bit", "true")])
+def test_an_adapter_learns_on_packed_weights_and_resumes(key, value):
+    furnish_stock(**WIDE)
+    flags = {"use_peft": "true", "max_steps": "3", key: value}
+    model = run_recipe(read_recipe("recipe.yaml", flags)).model
+    assert packed_format(model) == ("nf4" if key == "load_in_4bit" else value)
+    attention = model.get_base_model().model.layers[0].self_attn.q_proj
+    assert (attention.weight.dtype == torch.uint8) == (key == "load_in_4bit")
+    held_out = history("out", "eval_loss")
+    assert held_out[3] < held_out[0] - 0.1
+    run_recipe(
+        read_recipe("recipe.yaml", flags | {"output_dir": "again", "resume_from_checkpoint": "out/checkpoint-2"})
+    )
+    assert same_weights("out", "again", ADAPTER)
+
+
+@pytest.mark.parametrize(("name", "format"), [("gpt_oss", "mxfp4"), ("qwen3_moe", "fp8")])
+def test_a_checkpoint_that_was_published_packed_stays_so_unasked(name, format, workspace):
+    furnish_stock()
+    shutil.rmtree("moe")
+    publish(name, workspace / "moe", vocab_size=VOCABULARY)
+    tiny_tokenizer().save_pretrained("moe")
+    with pytest.raises(SystemExit, match=f"packed as {format}.*Set use_peft"):
+        train()
+    trainer = run_recipe(read_recipe("recipe.yaml", {"use_peft": "true", "max_steps": "1", "max_eval_samples": "1"}))
+    assert packed_format(trainer.model) == format
+    assert all(weight.any() for weight in load_file(f"out/{ADAPTER}").values())
+
+
 def adapted(name, **settings):
     """The modules and the parameters that PEFT has wrapped, by their last names."""
     furnish_stock(name)
@@ -128,6 +163,7 @@ def test_the_adapter_covers_what_the_recipe_names(name, settings, expected):
         ("--save_trained_only", "is for converted models"),
         ("--lora_r 4", "lora_r applies only .* Set use_peft"),
         ("--load_in_4bit", "Set use_peft"),
+        ("--use_peft --expert_quantization nf4", "nf4 needs widths that are multiples of 64"),
         ("--use_peft --lora_dropout 0.1", "no dropout for stacked weights"),
         ("--use_peft --lora_target_modules q_proj query", "names query, which the model does not have.*k_proj"),
         ("--use_peft --lora_target_parameters experts.up_proj", "names experts.up_proj.*experts.gate_up_proj"),

@@ -10,6 +10,7 @@ from transformers import TrainerState
 from transformers.trainer_pt_utils import safe_globals
 
 from hf_moe.compat.shards import UnsafePickleError, check_shards, load_data
+from hf_moe.folders import PARTIAL
 from hf_moe.runs.distributed import MODEL_SHARDS, OPTIMIZER_SHARDS
 from hf_moe.runs.output.record import RECORD_FILE, Record
 
@@ -62,6 +63,8 @@ def find_damage(checkpoint: Path, expected: Shapes) -> str | None:
     for file in sorted(checkpoint.rglob("*")):
         name = file.relative_to(checkpoint).as_posix()
         try:
+            if name.startswith(PARTIAL):  # which nothing loads
+                continue
             if name.endswith(".metadata"):
                 keys = check_shards(file)
                 sharded |= {key.removeprefix("model.") for key in keys if file.parent.name == MODEL_SHARDS}
