@@ -72,7 +72,7 @@ def test_names_a_bad_field(fields, message):
 
 
 def test_every_field_is_documented():
-    page = resource("docs/configuration.md").read_text()
+    page = resource("docs/make/configuration.md").read_text()
     for field in dataclasses.fields(MoEConfig):
         assert f"    {field.name}: " in MoEConfig.__doc__
         assert f"| `{field.name}` | `{field.default!r}` |".replace("'", '"') in page
@@ -84,4 +84,4 @@ def test_presets_fit_gpt2_and_smollm2(preset):
     for hidden, intermediate in ((768, 3072), (576, 1536)):
         experts, _ = build_experts(config, hidden, intermediate, device="meta")
         assert build_router(config, hidden, device="meta").num_experts == experts.num_experts
-    assert f"`{preset.stem}`" in resource("docs/configuration.md").read_text()
+    assert f"`{preset.stem}`" in resource("docs/make/configuration.md").read_text()

@@ -5,6 +5,7 @@ line of a shell block goes through the real parser. A comment on the line above 
 `<!-- test: run -->` runs a shell block's commands too, and `<!-- test: skip REASON -->` only compiles a Python block.
 """
 
+import inspect
 import json
 import re
 import shlex
@@ -13,16 +14,19 @@ from pathlib import Path
 
 import pytest
 
+import hf_moe
 from hf_moe.cli import main, parse
 from hf_moe.cli.train import recipe_from
 from hf_moe.recipes.presets import moe_values
 from hf_moe.recipes.recipe import OWN_TYPES, read_recipe
 from hf_moe.recipes.values import read_mapping
 from tests.helpers import tiny_model, tiny_tokenizer
+from tests.stock_models import tiny_stock
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 STAND_INS = {"openai-community/gpt2": "gpt2", "distilbert/distilgpt2": "gpt2", "HuggingFaceTB/SmolLM2-135M": "llama"}
+STOCK_STAND_INS = {"ibm-granite/granite-3.1-1b-a400m-instruct": "granitemoe"}
 BLOCK = re.compile(r"^(?:<!-- test: (?P<mode>\w+).*?-->\n)?```(?P<language>\w*)\n(?P<code>.*?)^```", re.M | re.S)
 
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -34,6 +38,9 @@ def workspace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, family in STAND_INS.items():
         tiny_model(family, num_hidden_layers=4, max_position_embeddings=1024).save_pretrained(name)
+        tiny_tokenizer().save_pretrained(name)
+    for name, family in STOCK_STAND_INS.items():
+        tiny_stock(family, max_position_embeddings=1024).save_pretrained(name)
         tiny_tokenizer().save_pretrained(name)
     for folder in ("configs", "recipes"):
         shutil.copytree(ROOT / folder, folder)
@@ -93,9 +100,23 @@ def test_the_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text(encoding="utf-8")
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT).as_posix()})" not in readme] == []
 
 
 def test_the_manual_lists_every_recipe_key():
-    manual = (ROOT / "docs/recipes.md").read_text(encoding="utf-8")
+    manual = (ROOT / "docs/fine-tune/recipes.md").read_text(encoding="utf-8")
     assert [key for key in OWN_TYPES if f"`{key}`" not in manual] == []
+
+
+PUBLIC = {name: getattr(hf_moe, name) for name in hf_moe.__all__ if name != "functional"}
+PUBLIC |= {f"functional.{name}": getattr(hf_moe.functional, name) for name in hf_moe.functional.__all__}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_public_callable_documents_each_argument(name):
+    value = PUBLIC[name]
+    for argument in inspect.signature(value).parameters.keys() - {"args", "kwargs"}:
+        if hasattr(value, "_fields"):  # a named tuple has a docstring under each field
+            assert re.search(rf'^    {argument}: .*\n    """', inspect.getsource(value), re.M), argument
+        else:
+            assert re.search(rf"^\s+\**(\w+, )*{argument}(, \w+)*:", value.__doc__, re.M), argument

@@ -28,6 +28,11 @@ def experts_implementation(config: PreTrainedConfig) -> str | None:
     return config._experts_implementation
 
 
+def set_experts_implementation(config: PreTrainedConfig, implementation: str) -> None:
+    """Without the checks of the model's method of this name. It reaches the sub-configs too."""
+    config._experts_implementation = implementation
+
+
 def has_device_hook(module: nn.Module | None) -> bool:
     """Whether accelerate moves the module's weights or inputs around its calls."""
     return hasattr(module, "_hf_hook")
@@ -54,7 +59,7 @@ def switch_experts(model: PreTrainedModel, implementation: str) -> None:
         for name, value in vars(module).items():
             if isinstance(value, PreTrainedConfig):
                 vars(module)[name] = copy.deepcopy(value, copies)
-    model.config._experts_implementation = implementation  # which reaches its sub-configs too
+    set_experts_implementation(model.config, implementation)
     for module in model.modules():
         if hasattr(module, "has_gate"):
-            module.config._experts_implementation = implementation
+            set_experts_implementation(module.config, implementation)

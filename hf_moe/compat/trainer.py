@@ -61,8 +61,3 @@ def micro_batch_weight(trainer: Any, batch: Any, num_items_in_batch: Tensor | in
     if trainer.args.average_tokens_across_devices:  # all ranks' labels were counted, yet gradients are averaged
         return share * (trainer.accelerator.num_processes // trainer.get_tp_size())
     return share / max(trainer.args.n_gpu, 1)
-
-
-def backward_keeps_graph() -> bool:
-    """Whether the backward pass that is under way was started with `retain_graph`."""
-    return torch._C._autograd._get_current_graph_task_keep_graph()

@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_moe.compat.autograd import in_backward
 from hf_moe.layers.routing import Routing
 
 
 def recomputing() -> bool:
     """Whether this forward is such a repeat, which must leave no trace. Compiled code repeats no side effects."""
-    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
+    return not torch.compiler.is_compiling() and in_backward()
 
 
 class GradientRelay:

@@ -8,12 +8,12 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-import torch
 from torch import Tensor, distributed, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from hf_moe.compat.autograd import after_backward
 from hf_moe.compat.fsdp import set_timeout, timeout_of
 from hf_moe.parallel.exchange import Exchange
 from hf_moe.parallel.schedule import Schedule, divisors
@@ -100,4 +100,4 @@ class MeshExchange(Exchange):
     def _average(self, gradient: Tensor) -> None:
         if self.synchronize and self.replicas.size() > 1:
             work = distributed.all_reduce(gradient.div_(self.replicas.size()), group=self.replicas, async_op=True)
-            torch.autograd.Variable._execution_engine.queue_callback(work.wait)  # overlap with the rest of backward
+            after_backward(work.wait)  # overlap with the rest of backward

@@ -52,8 +52,8 @@ def curves_svg(curves: Mapping[str, Mapping[int, float]]) -> bytes:
     figure = Figure(figsize=(6.4, 2.6), layout="constrained")
     axes = figure.subplots()
     for (name, points), stroke, marker in zip(curves.items(), cycle(_STROKES), cycle(_MARKERS)):
-        style = {"color": _INK, "linestyle": stroke, "linewidth": 1.3, "marker": marker if len(points) < 12 else ""}
-        axes.plot(list(points), list(points.values()), label=name, markersize=4, **style)
+        style: dict[str, Any] = {"color": _INK, "linestyle": stroke, "marker": marker if len(points) < 12 else ""}
+        axes.plot(list(points), list(points.values()), label=name, linewidth=1.3, markersize=4, **style)
     axes.set_xlabel("step", color=_GREY)
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
     axes.tick_params(colors=_GREY, length=0)

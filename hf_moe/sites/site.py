@@ -95,8 +95,8 @@ class Site:
 
     def obstacle_to_spreading(self) -> str | None:
         """Why the experts cannot be cut into ranks' parts, if they cannot."""
-        experts: Any = self.experts
-        if experts is not self.module.experts:
+        experts, outermost = self.experts, self.module.get_submodule("experts")
+        if experts is not outermost:
             return "have an adapter. Put adapters on the other weights only, or train without expert parallelism"
         stacks = [*experts.parameters(recurse=False)]
         if not stacks or any(not stack.is_floating_point() for stack in stacks) or any(True for _ in experts.buffers()):

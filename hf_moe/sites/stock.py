@@ -78,7 +78,7 @@ class StockSite(Site):
         attach(self.router, _RouterTap(first, self._num_experts, self._top_k))
 
     def close(self) -> Observed:
-        tap = self.router._tap
+        tap: Any = self.router._tap
         attach(self.router, None)
         if tap is None:
             return Observed()
@@ -195,7 +195,7 @@ def _routings_of(calls: list[Call], num_experts: int, has_logits: bool, device: 
     flat = index.flatten(1)
     counts = flat.new_zeros(len(calls), num_experts + 1).scatter_add_(1, flat, torch.ones_like(flat))[:, :-1]
 
-    arguments = counts, mask, has_logits, *(seen.logits for seen in observed)
+    arguments: tuple = counts, mask, has_logits, *(seen.logits for seen in observed)
     if torch.is_grad_enabled():  # keep the logits for backward, and none of the float32 tensors of their size
         totals = checkpoint(_totals, *arguments, use_reentrant=False, preserve_rng_state=False)
     else:

@@ -8,6 +8,7 @@ from dataclasses import fields
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from hf_moe.compat.auto import forget_stored_names
+from hf_moe.compat.models import set_experts_implementation
 from hf_moe.compat.subclassing import become
 from hf_moe.config import MoEConfig
 from hf_moe.modeling.classes import dense_classes, moe_class
@@ -114,7 +115,7 @@ def _replace_config(model: PreTrainedModel, cls: type[MoEModel], moe: MoEConfig)
     config.moe = moe.to_dict()
     config.architectures = [cls.__name__]
     config.base_model_name_or_path = model.name_or_path
-    config._experts_implementation = SENTINEL
+    set_experts_implementation(config, SENTINEL)
     for module in model.modules():
         if isinstance(own := getattr(module, "config", None), PreTrainedConfig):
             module.config = config if type(own) is dense_class else copies.get(id(own), own)

@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from hf_moe.compat.trainer import MeetsTrainer, backward_keeps_graph, label_share, micro_batch_weight
+from hf_moe.compat.autograd import backward_keeps_graph
+from hf_moe.compat.trainer import MeetsTrainer, label_share, micro_batch_weight
 from hf_moe.sites import ForwardPass, Observer
 
 OWN_COEFFICIENT = "router_aux_loss_coef"
@@ -129,7 +130,8 @@ class _TrainingStep:
         self._patched = vars(trainer).get("training_step")
 
     def __reduce__(self) -> tuple[Any, ...]:  # a copy of the Trainer meets its model anew
-        return partial, (type(self._trainer()).training_step, self._trainer())  # type: ignore[attr-defined]
+        trainer: Any = self._trainer()
+        return partial, (type(trainer).training_step, trainer)
 
     def __call__(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         trainer: Any = self._trainer()
@@ -188,16 +190,20 @@ class _Step:
     @torch.compiler.disable
     def _forget_when_freed(self, forward_pass: ForwardPass) -> None:
         """A step may take a gradient of its own first, as adversarial training does. That pass then has no graph."""
-        this, that = weakref.ref(self), weakref.ref(forward_pass)
+        step, that = weakref.ref(self), weakref.ref(forward_pass)  # the graph would keep both alive
 
         def forget(_: Tensor) -> None:
-            if (step := this()) and that() in step._passes and not backward_keeps_graph():
-                step._passes.remove(that())  # type: ignore[arg-type]
-                step._lost = True
+            if (alive := step()) and not backward_keeps_graph():
+                alive.forget(that())
 
         weights = [call.observed.weights for _, call in forward_pass.calls]
         if last := [one for one in weights if one is not None and one.requires_grad][-1:]:
             last[0].register_hook(forget)
+
+    def forget(self, forward_pass: ForwardPass | None) -> None:
+        if forward_pass in self._passes:
+            self._passes.remove(forward_pass)
+            self._lost = True
 
     @torch.compiler.disable
     def gate(self, router_loss: Tensor) -> Tensor:

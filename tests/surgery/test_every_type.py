@@ -59,7 +59,7 @@ def convert_and_train(name):
 
 def listed(start):
     """The types in the manual's paragraph that has this start."""
-    (paragraph,) = (part for part in (ROOT / "docs/models.md").read_text().split("\n\n") if part.startswith(start))
+    (paragraph,) = (part for part in (ROOT / "docs/make/models.md").read_text().split("\n\n") if part.startswith(start))
     return re.findall(r"`([\w-]+)`", paragraph)
 
 
