@@ -191,7 +191,7 @@ def seed_means(arm: dict[str, Any]) -> list[float]:
 
 def print_table(results: dict[str, Any]) -> None:
     before = results["before"]
-    rows = [["Arm", "Rate", *before, "Mean", "Range of seeds", "Parameters, M", "Trained, M", "Step, ms", "Peak, MB"]]
+    rows = [["Arm", "Rate", *before, "Mean", "Range of seeds", "Parameters, M", "Trained, M", "Step, ms", "Peak, MiB"]]
     rows.append(["---"] * len(rows[0]))
     rows.append(
         [
@@ -237,7 +237,7 @@ def plot(results: dict[str, Any], path: Path) -> None:
         loss.axvline(statistics.fmean(seed_means(arms["dense"])), color="tab:gray", linewidth=1, linestyle="--")
     loss.invert_yaxis()
     loss.grid(axis="y", alpha=0.3)
-    for axes, label in (loss, "Test loss, one dot a seed"), (step, "Step, ms"), (memory, "Peak memory, MB"):
+    for axes, label in (loss, "Test loss, one dot a seed"), (step, "Step, ms"), (memory, "Peak memory, MiB"):
         axes.set_xlabel(label)
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)

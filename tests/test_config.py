@@ -5,8 +5,8 @@ import pytest
 import yaml
 
 from hf_moe.config import FORMAT_VERSION, MoEConfig
-from hf_moe.layers.build import build_experts, build_router
 from hf_moe.resources import resource
+from hf_moe.upcycling.build import build_experts, build_router
 
 
 def test_survives_json():

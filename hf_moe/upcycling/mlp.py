@@ -13,7 +13,7 @@ from hf_moe.compat.models import experts_implementation, has_device_hook
 from hf_moe.config import MoEConfig
 from hf_moe.kernels.backend import plain_pytorch
 from hf_moe.layers import MoELayer
-from hf_moe.layers.build import build_experts, build_router
+from hf_moe.upcycling.build import build_experts, build_router
 from hf_moe.upcycling.form import Form
 from hf_moe.upcycling.weights import scales_output, upcycle
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from hf_moe.config import MoEConfig
-from hf_moe.layers.build import split_width
+from hf_moe.upcycling.build import split_width
 from hf_moe.upcycling.form import DenseMLP
 
 ROUTER_STD = 0.02  # small, but not zero: a zero router sends every token to the same experts

@@ -11,7 +11,7 @@ from torch.nn import functional
 from hf_moe import moe_losses
 from hf_moe.config import CHOICES, MoEConfig
 from hf_moe.layers import MoELayer
-from hf_moe.layers.build import build_experts, build_router
+from hf_moe.upcycling.build import build_experts, build_router
 from tests.helpers import perturb
 
 

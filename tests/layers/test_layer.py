@@ -8,9 +8,9 @@ from torch import nn
 from hf_moe import moe_losses
 from hf_moe.config import MoEConfig
 from hf_moe.layers import FeedForwardExperts, GroupedLinear, MoELayer, Router, Routing, TopKRouter
-from hf_moe.layers.build import build_experts, build_router
 from hf_moe.layers.routing import dropped_share
 from hf_moe.parallel import Schedule
+from hf_moe.upcycling.build import build_experts, build_router
 
 EXPERTS = {
     "stacked": lambda: FeedForwardExperts(3, 4, 6, bias=True),

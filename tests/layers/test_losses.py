@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 from hf_moe import moe_losses
 from hf_moe.config import CHOICES, MoEConfig
 from hf_moe.layers import FeedForwardExperts, MoELayer, TopKRouter
-from hf_moe.layers.build import build_experts, build_router
+from hf_moe.upcycling.build import build_experts, build_router
 from tests.ranks import run_ranks
 
 FIRST, SECOND = torch.tensor([[0.9, 0.1]]).log(), torch.tensor([[0.1, 0.9]]).log()

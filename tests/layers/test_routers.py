@@ -7,8 +7,8 @@ from torch import nn
 
 from hf_moe.config import CHOICES, MoEConfig
 from hf_moe.layers import GShardRouter, NoisyTopKRouter, SigmoidRouter, SwitchRouter, TopKRouter
-from hf_moe.layers.build import build_router
 from hf_moe.layers.routing import dropped_share
+from hf_moe.upcycling.build import build_router
 
 
 def transparent(router):
