@@ -20,8 +20,9 @@ _INSTRUCTION = ("instruction", "input", "context")
 _SYSTEM = ("system", "system_prompt", "system_message")
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 # Columns that seem to be part of the lesson, beside a record that has no place for them.
-_BESIDE_A_DOCUMENT = (*_SYSTEM, "tools", "history", "weight")
-_BESIDE_AN_ANSWER = (*_INSTRUCTION, *REASONING, "rationale", "completion", "response", "output", "label")
+_ANSWERS = ("completion", "response", "output", "answer")
+_BESIDE_A_DOCUMENT = (*_SYSTEM, *_ANSWERS, "tools", "history", "weight")
+_BESIDE_AN_ANSWER = (*_INSTRUCTION, *REASONING, *_ANSWERS, "rationale", "label")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 
@@ -69,6 +70,7 @@ class Columns:
                 return _document(row)
             if not isinstance(row, Mapping):
                 raise ValueError(f'expected an object such as {{"text": "..."}}, not {row!r:.60}.')
+            row = {name: value if value == value else None for name, value in row.items()}  # pandas' gaps are NaN
             names = self.choose(list(row))
             values = [row[name] for name in names]
             is_chat = fold(names[0]) in _CHATS or isinstance(values[0], list) or (self.text and _is_turns(values[0]))
@@ -76,27 +78,33 @@ class Columns:
             if len(names) == 1 and not is_chat:
                 if as_word(rest.get("weight")) in ("0", "false"):
                     return LeftOut("have weight 0")
-                self._name_unused(rest, _BESIDE_A_DOCUMENT, where)
-                return _document(values[0])
+                return self._name_unused(_document(values[0]), rest, _BESIDE_A_DOCUMENT, where)
             if left_out := self._screen(values[-1], rest):
                 return left_out
+            record: Record | LeftOut
             if len(names) == 1:
                 record = _chat([], read_messages(values[0]), rest, where)
             else:
                 record = self._pair(fold(names[0]), values[0], values[1], rest, where)
-            self._name_unused(rest, _BESIDE_AN_ANSWER, where, record)
-            return record
+            return self._name_unused(record, rest, _BESIDE_AN_ANSWER, where)
         except ValueError as error:
             raise ValueError(f"{where}: {error}") from None
 
-    def _name_unused(self, rest: dict[str, Any], keys: Iterable[str], where: str, record: Any = None) -> None:
-        """Warn once of each of the columns `keys`, unless it only repeats a part of `record`."""
+    def _name_unused(
+        self, record: Record | LeftOut, rest: dict[str, Any], keys: Layout, where: str
+    ) -> Record | LeftOut:
+        """Pass `record` on, and warn once of each of the columns `keys` in `rest` that says more than it does."""
         for key in filter(rest.get, keys):
-            if key in self._unused or (key in ("weight", "label") and as_word(rest[key]) in ("1", "true")):
+            if key in self._unused or isinstance(record, LeftOut):
                 continue
-            if key == "label" or as_text(str(rest[key])).strip() not in getattr(record, "text", ""):
+            if key in ("weight", "label"):
+                is_idle = as_word(rest[key]) in ("1", "true")
+            else:
+                is_idle = as_text(str(rest[key])).strip() in record.text
+            if not is_idle:
                 self._unused.add(key)
                 logger.warning(f"{where}: the column {key!r} is not used, so it has no effect on what is learned.")
+        return record
 
     def _pair(self, name: str, prompt: Any, completion: Any, rest: dict[str, Any], where: str) -> Record | LeftOut:
         """A prompt in the column `name` and its completion: a chat, if anything about the row needs a template."""

@@ -48,7 +48,7 @@ def open_text(path: Path, encoding: str | None = None, remedy: str = "Save it as
         nearby = error.object[max(error.start - 20, 0) : error.end + 10]
         raise ValueError(f"{path} is not {error.encoding} text, near {nearby!r}. {remedy}") from None
     except Exception as error:  # the decompressors' errors have no common base
-        kind = COMPRESSIONS.get(path.suffix.lower())
-        if kind is None or isinstance(error, ValueError | MemoryError) or getattr(error, "errno", None):
+        compression = COMPRESSIONS.get(path.suffix.lower())
+        if compression is None or isinstance(error, ValueError | MemoryError) or getattr(error, "errno", None):
             raise
-        raise ValueError(f"{path} is not a whole {kind} file ({error}). Compress or download it again.") from error
+        raise ValueError(f"{path} is not a whole {compression} file ({error}). Compress or fetch it again.") from error

@@ -88,6 +88,8 @@ LESSONS = {
     ),
     "alpaca-no-input": ({"instruction": "Name a metal.", "input": "", "output": "Tin."}, TIN),
     "alpaca-history": ({"history": [["Name a metal.", "Wood."]], "instruction": "No.", "output": "Tin."}, CORRECTED),
+    "alpaca-by-pandas": ({"instruction": "Name a metal.", "input": float("nan"), "output": "Tin."}, TIN),
+    "rendered": ({"instruction": "Go.", "output": "Tin.", "text": "Go. Tin."}, "⟦Go. Tin.<eos>⟧"),
     "dolly": ({"instruction": "Name a metal.", "context": "", "response": "Tin."}, TIN),
     "pair-of-turns": ({"prompt": corrected()["messages"][:3], "completion": METAL[1:]}, CORRECTED),
     "call": (
@@ -178,6 +180,8 @@ WARNED = {
     "'<|stop|>'": ({"messages": METAL}, CHATML.replace("<|im_end|>", "<|stop|>")),
     "'context'": ({"prompt": "Who?", "completion": " Ann.", "context": "Ann rang."}, CHATML),
     "'reasoning'": ({"messages": METAL, "reasoning": "It is Sn."}, CHATML),
+    "`weight`": ({"messages": [METAL[0] | {"train": True}, METAL[1]]}, CHATML),
+    "'answer'": ({"text": "Name a metal.", "answer": "Tin."}, CHATML),
     "'label'": ({"prompt": "Ice is", "completion": " hot.", "label": "bad"}, CHATML),
     "'system'": ({"text": "Tin.", "system": "Be brief."}, CHATML),
 }

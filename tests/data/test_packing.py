@@ -7,10 +7,11 @@ from torch.nn import functional as F
 from transformers import AttentionInterface, AutoModelForCausalLM
 
 from hf_moe import prepare_moe
+from hf_moe.cli import main
 from hf_moe.data.prepare import open_sources, prepare
 from hf_moe.data.settings import DataSettings
 from tests.data.chats import answer, chat_tokenizer, user, write_rows
-from tests.helpers import EOS, perturb, tiny_model, tiny_moe, tiny_tokenizer, tiny_trainer
+from tests.helpers import perturb, tiny_model, tiny_moe, tiny_tokenizer, tiny_trainer
 
 CODES = [{"prompt": f"{opening}he code is", "completion": " 4172."} for opening in ("T", "Again, t", "Once more, t")]
 TEXTS = [{"text": row["prompt"] + row["completion"]} for row in CODES]
@@ -86,14 +87,18 @@ def test_layers_that_no_mask_stops_are_named(tmp_path, caplog):
     assert "Documents in one row see each other" in caplog.text
 
 
-@pytest.mark.parametrize("streaming", [False, True])
-def test_the_saved_model_stops_at_the_end_of_its_turn(tmp_path, streaming):
-    tokenizer, model = chat_tokenizer(), tiny_model(vocab_size=260)
-    rows = [{"messages": [user("Hi"), answer("Hello")]}]
-    prepared(tmp_path, rows, tokenizer, dataset_streaming=streaming).ready(model)
-    model.save_pretrained(tmp_path / "out")
-    saved = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
-    assert saved.generation_config.eos_token_id == [EOS, tokenizer.convert_tokens_to_ids("<|im_end|>")]
+@pytest.mark.parametrize(("family", "streaming"), [("llama", False), ("mixtral", True)])
+def test_the_saved_model_stops_at_the_end_of_its_turn(tmp_path, monkeypatch, family, streaming):
+    monkeypatch.chdir(tmp_path)
+    (tokenizer := chat_tokenizer()).save_pretrained("base")
+    tiny_model(family, vocab_size=260).save_pretrained("base")
+    write_rows(tmp_path / "a.jsonl", *[{"messages": [user("Hi"), answer("Yo")]}] * 20)
+    command = "train --model_name_or_path base --dataset_name a.jsonl --output_dir out --use_cpu true --packing true"
+    settings = "--max_length 64 --max_steps 25 --learning_rate 1e-2 --per_device_train_batch_size 2 --save_strategy no"
+    main(f"{command} {settings} --dataset_streaming {streaming}".split())
+    prompt = tokenizer.apply_chat_template([user("Hi")], add_generation_prompt=True, return_tensors="pt")
+    written = AutoModelForCausalLM.from_pretrained("out").generate(**prompt, max_new_tokens=9)
+    assert tokenizer.decode(written[0]).endswith("assistant\nYo<|im_end|>")
 
 
 def test_a_token_that_the_model_lacks_is_named(tmp_path):

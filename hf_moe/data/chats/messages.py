@@ -83,12 +83,12 @@ def _message(written: Any) -> Message:
     calls = read_list(fields.pop("tool_calls", None) or fields.pop("function_call", None), "tool_calls")
     if name in ("function_call", "tool_call") and not calls:
         calls, content = read_list(content, "tool_calls"), None
-    message = {"role": role, "content": _content(content, role)}
+    message: Message = {"role": role, "content": _content(content, role)}
     if calls:
         message["tool_calls"] = [_call(call) for call in calls]
     learned = {is_on(key, fields.pop(key)) != (key in _MASKS) for key in (*_SWITCHES, *_MASKS) if key in fields}
-    if False in learned:
-        message["weight"] = 0
+    if learned and (role != "assistant" or False in learned):
+        message["weight"] = int(all(learned))
     reasoning = {key: as_text(fields.pop(key)) for key in REASONING if key in fields}
     return message | {key: text for key, text in reasoning.items() if text} | fields
 

@@ -137,6 +137,8 @@ class ChatTemplate:
         for index, message in enumerate(chat.messages):
             if message["role"] != "assistant" and index not in places and message["content"].strip():
                 raise ValueError(f"leaves out turn {index + 1}, of the role `{message['role']}`. {_OTHER_TEMPLATE}")
+            if message["role"] != "assistant" and message.get("weight"):
+                self._warn("Only the assistant's turns are learned, though others have a `weight` or the like", chat)
             if min(len(message.get("tool_calls", ())), 2) > turns.most_calls:
                 some = "all but the first of a turn's " if turns.most_calls else ""
                 raise ValueError(f"leaves out {some}`tool_calls`. {_OTHER_TEMPLATE}")

@@ -52,7 +52,8 @@ def _unwrapped(value: StreamingJSONObject, feed: "_Feed", columns: Columns) -> I
     def is_row(value: Any) -> bool:
         return isinstance(value, dict) and bool(columns.found_in(value))
 
-    line, fields = feed.place[0], {}
+    line = feed.place[0]
+    fields: dict[str, Any] = {}
     wrapped: dict[str, list[tuple[int, Any]]] = {}  # the lists of rows, of which long ones are passed on at once
     for key, item in value.items():
         if not isinstance(item, StreamingJSONList) or columns.found_in([*fields, key]):
@@ -77,7 +78,7 @@ def _unwrapped(value: StreamingJSONObject, feed: "_Feed", columns: Columns) -> I
         yield line, fields
 
 
-class _Feed(io.IOBase):
+class _Feed(io.TextIOBase):
     """Gives the parser a line at a time, to know where it is, and stops it at a record that is past a limit."""
 
     def __init__(self, file: TextIO, path: Path) -> None:
@@ -91,7 +92,7 @@ class _Feed(io.IOBase):
         self.start, self.characters, self.values = self.place, 0, 0
         return self.place[0]
 
-    def read(self, size: int) -> str:
+    def read(self, size: int = -1, /) -> str:  # type: ignore[override]
         try:
             piece = _STRAY_BOM.sub(" ", self.file.readline(size))
         except BaseException as error:
