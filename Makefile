@@ -25,6 +25,20 @@ test-gpu: $(VENV)/.installed-dev
 test-types: $(VENV)/.installed-dev
 	$(BIN)/pytest tests/surgery/test_every_type.py --sweep -s
 
+# Needs llama-server on the PATH, and llama.cpp's source: make test-runtimes LLAMA_CPP=FOLDER
+test-runtimes: $(VENV)/.installed-dev
+	$(BIN)/pip install --quiet fastapi openai protobuf requests sentencepiece uvicorn
+	$(BIN)/pip install --quiet --upgrade --target $(VENV)/transformers4 "transformers==4.57.*"
+	TRANSFORMERS_4=$(abspath $(VENV))/transformers4 LLAMA_CPP=$(LLAMA_CPP) $(BIN)/pytest tests/surgery/check_runtimes.py
+
+# The lowest release that pyproject.toml allows of each dependency, but of torch, which TORCH sets.
+LOWEST := $(shell sed -En '/^dependencies/,/^]/{/"torch/d;s/^ *"([^>]*)>=([0-9.]*).*/\1==\2/p;}' pyproject.toml)
+LOWEST_TESTS ?= tests/test_hub.py tests/test_config.py tests/released tests/surgery tests/data tests/reports
+test-lowest:
+	$(PYTHON) -m venv $(VENV)/lowest
+	$(VENV)/lowest/bin/pip install --quiet "$(TORCH)" $(LOWEST) markdown-it-py pytest --editable .
+	$(VENV)/lowest/bin/pytest $(LOWEST_TESTS)
+
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from huggingface_hub import (
     CommitInfo,
     CommitOperationAdd,
@@ -24,10 +25,12 @@ from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import httpx, validate_repo_id
 from transformers import PreTrainedModel
 
-from hf_moe.checkpoints.loading import check_whole, load_moe, read_config
+from hf_moe.checkpoints.adapters import check_adapter_whole, is_adapter, read_adapter_config
+from hf_moe.checkpoints.loading import auto_class, check_whole, load_history, load_moe, read_config
 from hf_moe.folders import CONFIG_FILES, STUB_NAME, TOKENIZER_FILES, WEIGHT_FILES, files_matching
 from hf_moe.reports.card import CARD, PLOT, Card, described_weights, renamed, render_card
 from hf_moe.reports.card_facts import describe, digest_of_weights, is_hub_id, read_card
+from hf_moe.sites import require_moe
 
 logger = logging.getLogger(__name__)
 
@@ -67,6 +70,15 @@ def check_dense_is_shared(name: str) -> None:
         )
 
 
+def check_base_is_shared(name: str | None) -> None:
+    """Raise unless others could load an adapter whose base model is `name`."""
+    if not is_hub_id(name):
+        raise ValueError(
+            f"The adapter needs its base model, {name!r}, which is no Hub id. Upload that, and name it in "
+            "adapter_config.json; or merge the two with `hf-moe export`, and upload the result."
+        )
+
+
 def push_model(
     model: PreTrainedModel,
     repo_id: str,
@@ -88,15 +100,36 @@ def push_model(
 
 
 def push_folder(folder: str | os.PathLike[str], repo_id: str, *, token: Token = None, **options: Any) -> CommitInfo:
-    """Upload a saved model with its tokenizer and card, changing nothing in `folder`. `options` are `_push`'s."""
+    """Upload an MoE or adapter with its tokenizer and card, changing nothing in `folder`. `options` are `_push`'s."""
     path = Path(folder).expanduser()
-    check_whole(path)
-    if not hasattr(config := read_config(path), "moe") and not (path / CARD).is_file():
-        raise ValueError(f"{path} holds a stock {config.model_type} model with no card. Upload it with `hf upload`.")
-    if hasattr(config, "trained_only"):
-        check_dense_is_shared(config.base_model_name_or_path)
+    if is_adapter(str(path.absolute())):
+        check_adapter_whole(path)
+        adapter = read_adapter_config(str(path))
+        check_base_is_shared(adapter.base_model_name_or_path)
+        source = adapter.base_model_name_or_path, adapter.revision
+    else:
+        check_whole(path)
+        source = str(path), None
+        if hasattr(config := read_config(path), "trained_only"):
+            check_dense_is_shared(config.base_model_name_or_path)
     _check_request(repo_id, token)
-    return _push(path, repo_id, lambda: describe(load_moe(path), path), token=token, **options)
+
+    def facts() -> Card:
+        model = _empty_model(*source)
+        if hasattr(model, "moe_config") and source[0] == str(path):  # a stock model may be far too large to run here
+            return describe(load_moe(path), path)
+        model.log_history = load_history(path)
+        return describe(model, path)
+
+    if not (path / CARD).is_file():
+        require_moe(_empty_model(*source), "hf-moe push")
+    return _push(path, repo_id, facts, token=token, **options)
+
+
+def _empty_model(name: str, revision: str | None) -> PreTrainedModel:
+    config = read_config(name, revision)
+    with torch.device("meta"):
+        return auto_class(config).from_config(config, trust_remote_code=False)
 
 
 def _push(
@@ -178,12 +211,15 @@ def _model_files(folder: Path) -> Iterator[Path]:
 
 
 def _is_theirs(card: str) -> bool:
-    """Whether a person may have written in this card: it is neither ours nor the blank one of a tokenizer's push."""
+    """Whether a person may have written in this card: it is neither ours nor a blank one of Transformers or PEFT."""
     description = (
         "This is the model card of a 🤗 transformers model that has been pushed on the Hub. "
         "This model card has been automatically generated."
     )
     blank = ModelCard.from_template(ModelCardData(tags=[], library_name="transformers"), model_description=description)
+    of_peft = re.fullmatch(r"(?s)---\n.*?\n---\n(.*)### Framework versions\s+- PEFT \S+\s*", card)
+    if of_peft and of_peft[1].split() == ModelCard.from_template(ModelCardData()).text.split():
+        return False
     return described_weights(card) is None and card.split() not in ([], blank.content.split())
 
 

@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 from huggingface_hub import ModelCard
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
@@ -17,6 +18,7 @@ from hf_moe.reports.card_facts import write_card
 from tests.helpers import perturb, random_ids, tiny_model, tiny_moe, tiny_tokenizer
 from tests.ranks import run_ranks
 from tests.stand_in_hub import READ_TOKEN, stand_in_hub
+from tests.stock_models import tiny_stock
 
 
 @pytest.fixture
@@ -125,6 +127,39 @@ def test_an_export_is_pushed_with_its_own_card(hub, folder, tmp_path):
     main(["export", str(folder), str(tmp_path / "stock")])
     main(["push", str(tmp_path / "stock"), "me/moe"])
     assert run_snippet(card_of(hub))["model"].config.model_type == "mixtral"
+
+
+def test_a_stock_moe_gets_a_card_and_a_dense_model_is_refused(hub, tmp_path):
+    (model := tiny_stock("qwen3_moe")).save_pretrained(tmp_path / "stock")
+    main(["push", str(tmp_path / "stock"), "me/moe"])
+    card = card_of(hub)
+    assert_same_weights(run_snippet(card)["model"], model)
+    assert "import hf_moe" not in card.text and "converted" not in card.text and "| Experts in each | 4 |" in card.text
+    (tmp_path / "dense/README.md").unlink()
+    with pytest.raises(SystemExit, match="needs a mixture of experts"):
+        main(["push", str(tmp_path / "dense"), "me/dense"])
+    assert "me/dense" not in hub.refs
+
+
+def test_an_adapter_is_pushed_with_a_card_if_others_have_its_base(hub, tmp_path):
+    tiny_stock().save_pretrained(tmp_path / "stock")
+    tiny_tokenizer().save_pretrained(tmp_path / "stock")
+    hub.commit("acme/moe", contents(tmp_path / "stock"))
+    hub.commit("me/moe", {"model.safetensors": b"no adapter replaces this"})
+
+    def push(base):
+        lora = LoraConfig(r=2, target_modules=["q_proj"], target_parameters=["experts.down_proj"])
+        model = perturb(get_peft_model(AutoModelForCausalLM.from_pretrained(base), lora))
+        model.save_pretrained(tmp_path / "adapter")
+        main(["push", str(tmp_path / "adapter"), "me/moe"])
+        return model
+
+    model, card = push("acme/moe"), card_of(hub)
+    assert (card.data.library_name, card.data.base_model) == ("peft", "acme/moe") and "A PEFT adapter for" in card.text
+    torch.testing.assert_close(run_snippet(card)["model"](random_ids()).logits, model(random_ids()).logits)
+    assert "model.safetensors" in hub.files("me/moe")
+    with pytest.raises(SystemExit, match="which is no Hub id.*hf-moe export"):
+        push(tmp_path / "stock")
 
 
 def test_a_bare_trainer_uploads_its_own_card_with_our_tags(hub, model, tmp_path):

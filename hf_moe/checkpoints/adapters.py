@@ -1,9 +1,10 @@
 """Opening a PEFT adapter on the model that it was trained on."""
 
 import os
+from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from transformers import PreTrainedModel
 from transformers.utils import find_adapter_config_file, is_peft_available
 
@@ -14,6 +15,15 @@ def is_adapter(name: str, revision: str | None = None) -> bool:
     name = os.path.expanduser(name)
     is_missing_folder = name.startswith((".", "/")) and not os.path.isdir(name)  # not to be taken for a Hub id
     return not is_missing_folder and find_adapter_config_file(name, revision=revision) is not None
+
+
+def check_adapter_whole(folder: Path) -> None:
+    """Raise unless the adapter in `folder` has its weights, to the last byte."""
+    try:
+        if not (folder / "adapter_model.bin").is_file():
+            safe_open(folder / "adapter_model.safetensors", "pt")
+    except (SafetensorError, FileNotFoundError) as error:
+        raise OSError(f"The adapter in {folder} is damaged ({error}). Save it again.") from error
 
 
 def read_adapter_config(name: str, revision: str | None = None) -> Any:

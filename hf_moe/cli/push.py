@@ -10,7 +10,7 @@ import argparse
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", metavar="FOLDER", help="a converted or an exported model")
+    parser.add_argument("folder", metavar="FOLDER", help="an MoE, converted or stock, or a PEFT adapter for one")
     parser.add_argument("repo_id", metavar="REPO_ID", help="such as me/my-model; created if it does not exist")
     parser.add_argument("--private", action="store_true", default=None, help="upload only to a private repository")
     parser.add_argument("--revision", help="the branch to upload to; created if it does not exist")

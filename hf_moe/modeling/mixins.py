@@ -67,6 +67,7 @@ class MoEModel(DenseSubclass):
         cls, *args: Any, expert_parallel_size: int | None = None, schedule: Schedule | None = None, **kwargs: Any
     ) -> Any:
         """Load as Transformers does. With `expert_parallel_size`, each rank reads only its own experts."""
+        check_not_zero3()
         if wants_sharding(expert_parallel_size, schedule):
             return load_sharded(cls, expert_parallel_size, schedule, *args, **kwargs)
         load = super().from_pretrained
@@ -170,13 +171,19 @@ class CausalLM(MoEModel):
         self.set_task_loss_function(function)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        output = super().forward(*args, **kwargs)
         trunk, labels = self.base_model, self._argument("labels", args, kwargs)
+        wants_logits = _wants_router_logits(self, kwargs)
+        earlier = trunk.moe_observer.last if wants_logits else None
+        output = super().forward(*args, **kwargs)
         if labels is not None and trunk.training and trunk.moe_observer.last.own_losses is None:
             output = _with_first(output, trunk.router_loss.add_to(output[0]))  # this head has a loss of its own
-        if not _wants_router_logits(self, kwargs):
+        if not wants_logits:
             return output
-        forward_pass = trunk.moe_observer.last
+        if (forward_pass := trunk.moe_observer.last) is earlier:
+            raise ValueError(
+                f"{self.dense_class.__name__} does not hand output_router_logits on to its blocks. "
+                "Set model.config.output_router_logits = True instead."
+            )
         balance = forward_pass.losses(self.config.moe["balance"]).balance
         return _with_routing(output, MoeCausalLMOutputWithPast, aux_loss=balance, router_logits=forward_pass.logits())
 

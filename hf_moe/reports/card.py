@@ -18,6 +18,7 @@ CARD, PLOT = "README.md", "expert_load.png"
 
 _AUTO_CLASSES = {
     "text-generation": "AutoModelForCausalLM",
+    "image-text-to-text": "AutoModelForImageTextToText",
     "text-classification": "AutoModelForSequenceClassification",
     "feature-extraction": "AutoModel",
 }
@@ -41,7 +42,9 @@ class Card:
     sizes: Sizes
     task: str = "text-generation"
     settings: Mapping[str, object] = field(default_factory=dict)
-    stock_class: str | None = None  # Set for an export.
+    converted: bool = True  # If not, the base model was an MoE already.
+    adapter: bool = False
+    stock_class: str | None = None  # Set if the model runs without hf_moe.
     has_tokenizer: bool = True
     chats: bool = False  # The tokenizer has a chat template.
     tags: Sequence[str] = ()
@@ -59,13 +62,15 @@ def render_card(card: Card) -> dict[str, bytes]:
     """The card and its plot, by file name."""
     environment = Environment(undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"short": short_count, "code": _code, "plain": _plain}
-    title = f"{(card.base_model or 'A model').split('/')[-1]} with {card.sizes.num_experts} experts"
+    base = (card.base_model or "A model").split("/")[-1]
+    title = f"{base} with {'an adapter' if card.adapter else f'{card.sizes.num_experts} experts'}"
     text = environment.from_string(resource("model_cards/template.md").read_text(encoding="utf-8")).render(
         card=card,
         sizes=card.sizes,
         title=title,
         metadata=_metadata(card, title).to_yaml(),
         auto_class=_AUTO_CLASSES[card.task],
+        generates=card.task in ("text-generation", "image-text-to-text"),
         name_line=_name_line(card.name),
         steps=max((entry["step"] for entry in card.history), default=0),
         results=list(_results(card)),
@@ -135,7 +140,7 @@ def _metadata(card: Card, title: str) -> ModelCardData:
         dataset = " ".join(card.dataset.split())
         results = [EvalResult(card.task, dataset, dataset, "loss", round(loss, 4), metric_name="Held-out loss")]
     return ModelCardData(
-        library_name="transformers",
+        library_name="peft" if card.adapter else "transformers",
         pipeline_tag=card.task,
         tags=list(card.tags),
         base_model=card.base_model,

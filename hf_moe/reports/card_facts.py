@@ -1,5 +1,6 @@
 """The card of a saved model: gathering its facts, and putting it beside the weights."""
 
+import copy
 import dataclasses
 import hashlib
 import os
@@ -9,18 +10,20 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 import torch.distributed as dist
 from huggingface_hub import ModelCard
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import httpx, validate_repo_id
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
-from transformers.utils import has_file
+from transformers.utils import ADAPTER_CONFIG_NAME, has_file
 
 from hf_moe.config import MoEConfig
 from hf_moe.folders import TOKENIZER_FILES, WEIGHT_FILES, files_matching
 from hf_moe.reports.card import CARD, PLOT, Card, described_weights, render_card
 from hf_moe.reports.measure import load_on_own_text, sizes_of
+from hf_moe.sites import base_model_of
 
 
 def write_card(
@@ -35,7 +38,8 @@ def write_card(
     folder = Path(folder)
     if (text := read_card(folder)) is not None and described_weights(text) is None:
         return
-    card = dataclasses.replace(describe(model, folder, dataset), note=note, stock_class=stock_class)
+    card = describe(model, folder, dataset)
+    card = dataclasses.replace(card, note=note, stock_class=stock_class or card.stock_class)
     (folder / PLOT).unlink(missing_ok=True)
     for name, content in render_card(card).items():
         (folder / name).write_bytes(content)
@@ -46,21 +50,29 @@ def read_card(folder: Path) -> str | None:
     return path.read_text(encoding="utf-8", errors="replace") if path.is_file() else None
 
 
-def describe(model: PreTrainedModel, folder: Path, dataset: str | None = None, tags: Sequence[str] = ()) -> Card:
-    """The facts of `model`, saved in `folder`. Its results are what `LoadBalancingCallback` has left on it."""
-    base = getattr(model.config, "base_model_name_or_path", None) or None
-    load, load_source = _load(model)
+def describe(model: Any, folder: Path, dataset: str | None = None, tags: Sequence[str] = ()) -> Card:
+    """The facts of `model`, saved in `folder`. Its results are what `LoadBalancingCallback` has left on it.
+
+    It may be converted or stock, and on the meta device. If `folder` holds an adapter, it is that adapter's base.
+    """
+    model, adapter = base_model_of(model), (folder / ADAPTER_CONFIG_NAME).is_file()
+    converted, packed = hasattr(model, "moe_config"), hasattr(model.config, "quantization_config")
+    base = getattr(model.config, "base_model_name_or_path", None) if converted and not adapter else model.name_or_path
+    base = base if base and Path(base).resolve() != folder.resolve() else None
+    load, load_source = _load(model, measure=converted and not adapter)
     has_tokenizer = any(files_matching(folder, TOKENIZER_FILES))
-    defaults = MoEConfig().to_dict() | {"num_experts": model.moe_config.num_experts, "top_k": model.moe_config.top_k}
     return Card(
         name=folder.name if folder.is_absolute() else folder.as_posix(),
         weights=digest_of_weights(folder),
-        sizes=sizes_of(model),
+        sizes=sizes_of(_plain_twin(model) if packed or adapter else model),
         task=_task(model),
-        settings={name: value for name, value in model.moe_config.to_dict().items() if value != defaults[name]},
+        settings=_settings(model.moe_config) if converted else {},
+        converted=converted,
+        adapter=adapter,
+        stock_class=None if converted or (packed and _packed_by_us(model.config)) else type(model).__name__,
         has_tokenizer=has_tokenizer,
         chats=_chats(folder) or (not has_tokenizer and is_hub_id(base) and _chats(base)),
-        tags=list(dict.fromkeys([*(model.model_tags or ()), *tags])),
+        tags=list(dict.fromkeys([*(model.model_tags or ()), "moe", *tags])),
         base_model=base if is_hub_id(base) else None,
         license=_license(base) if base else {},
         # A path would tell readers nothing but the layout of somebody's disk.
@@ -81,6 +93,21 @@ def digest_of_weights(folder: Path) -> str:
     return digest.hexdigest()[:12]
 
 
+def _plain_twin(model: PreTrainedModel) -> PreTrainedModel:
+    """`model` on the meta device, with no adapter and no weight packed."""
+    with torch.device("meta"):
+        return type(model)(copy.deepcopy(model.config))
+
+
+def _settings(config: MoEConfig) -> dict[str, object]:
+    usual = MoEConfig().to_dict() | {"num_experts": config.num_experts, "top_k": config.top_k}
+    return {name: value for name, value in config.to_dict().items() if value != usual[name]}
+
+
+def _packed_by_us(config: PreTrainedConfig) -> bool:
+    return dict(config.quantization_config).get("quant_method") == "hf_moe"
+
+
 def _chats(name: Any) -> bool:
     """Whether the tokenizer in a folder or on the Hub has a chat template."""
     try:
@@ -91,15 +118,15 @@ def _chats(name: Any) -> bool:
 
 def _task(model: PreTrainedModel) -> str:
     if model.can_generate():
-        return "text-generation"
+        return "image-text-to-text" if "ForConditionalGeneration" in type(model).__name__ else "text-generation"
     return "feature-extraction" if model.base_model is model else "text-classification"
 
 
-def _load(model: PreTrainedModel) -> tuple[np.ndarray | None, str]:
+def _load(model: PreTrainedModel, measure: bool) -> tuple[np.ndarray | None, str]:
     if (recorded := getattr(model, "expert_load", None)) is not None:
         return np.array(recorded), "the last logged steps of training"
     # One rank writes the card, and a sharded model cannot run on one rank.
-    if model.can_generate() and not dist.is_initialized():
+    if measure and model.can_generate() and not dist.is_initialized():
         return load_on_own_text(model), "a few hundred tokens of text that the model wrote itself"
     return None, ""
 

@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig, PrinterCallback, ProgressCallback, Tr
 from hf_moe.checkpoints.trained import pin_dense
 from hf_moe.data.prepare import Data, open_sources, prepare
 from hf_moe.folders import model_folder
-from hf_moe.hub import check_access, check_dense_is_shared, push_folder
+from hf_moe.hub import check_access, check_base_is_shared, check_dense_is_shared, push_folder
 from hf_moe.recipes.arguments import training_arguments
 from hf_moe.recipes.recipe import Recipe
 from hf_moe.reports.card_facts import write_card
@@ -47,6 +47,8 @@ def run_recipe(recipe: Recipe) -> RunTrainer | None:
     repo_id = run.hub_model_id or folder.resolve().name
     if run.push_to_hub:
         check_access(repo_id, run.hub_token)
+        if recipe.adapter.use_peft:
+            check_base_is_shared(recipe.model.model_name_or_path)
 
     with output.hold(folder) if args.process_index == 0 and not run.dry_run else nullcontext():
         data = _read_data(recipe, config, args)
@@ -146,8 +148,7 @@ def _save(trainer: RunTrainer, recipe: Recipe, start: Start) -> None:
             write_model(model, trainer.processing_class, partial, state_dict=weights, **options)
             trainer.state.save_to_json(partial / STATE_FILE)
             output.begin_last_save(trainer.folder, start.record)
-        if hasattr(model, "moe_config"):
-            dataset = os.path.expanduser(recipe.data.dataset_name)
-            write_card(model, trainer.folder, dataset=dataset, note=recipe.run.card_note)
+        dataset = os.path.expanduser(recipe.data.dataset_name)
+        write_card(model, trainer.folder, dataset=dataset, note=recipe.run.card_note)
         output.finish(trainer.folder)
     trainer.accelerator.wait_for_everyone()

@@ -7,14 +7,16 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils import GENERATION_CONFIG_NAME
 
 from hf_moe.checkpoints.loading import auto_class
 from hf_moe.folders import WEIGHT_FILES, files_matching, model_folder
 from hf_moe.kernels import use_kernels
+from hf_moe.quantization import packed_format
 from hf_moe.reports.card_facts import write_card
 from hf_moe.reports.measure import evaluating
-from hf_moe.surgery.runtimes import add_version_4_keys, pitfalls, save_tokenizer
+from hf_moe.surgery.runtimes import copy_processor, pitfalls, save_tokenizer, widen_config, widen_tokenizer_config
 from hf_moe.surgery.stock_layouts import Target, stock_config, stock_weights, target_of
 from hf_moe.upcycling.blocks import blocks_of
 from hf_moe.upcycling.weights import scales_output
@@ -56,8 +58,7 @@ def export_model(
     target = target_of(model)
     with model_folder(path, overwrite) as folder:
         stock = _stock_model(model, target)
-        stock.save_pretrained(folder)  # This cuts the stacks into the key for each expert that other runtimes read.
-        add_version_4_keys(folder)
+        _write(stock, folder)
         error = _difference(model, type(stock).from_pretrained(folder, experts_implementation="eager"))
         if not error <= TOLERANCE:
             raise ValueError(
@@ -67,14 +68,45 @@ def export_model(
         if dtype not in (None, stock.dtype):
             for file in files_matching(folder, WEIGHT_FILES):
                 file.unlink()
-            stock.to(dtype).save_pretrained(folder)
-        if tokenizer is not None:
-            save_tokenizer(tokenizer, folder)
-        add_version_4_keys(folder)
+            _write(stock.to(dtype), folder)
+        _write_readers(model, tokenizer, folder)
     for warning in pitfalls(stock.config):
         logger.warning(warning)
     write_card(model, Path(path).expanduser(), stock_class=type(stock).__name__)
     return error
+
+
+def export_stock(
+    model: PreTrainedModel, path: str, tokenizer: PreTrainedTokenizerBase | None, overwrite: bool = False
+) -> None:
+    """`export_model` for a stock MoE that an adapter was merged into. It keeps its architecture."""
+    if broken := [name for name, weight in model.named_parameters() if not weight.isfinite().all()]:
+        raise ValueError(f"{broken[0]} is not finite, so nothing was written. Export a checkpoint that is whole.")
+    with model_folder(path, overwrite) as folder:
+        _write(model, folder)
+        _write_readers(model, tokenizer, folder)
+    for warning in pitfalls(model.config):
+        logger.warning(warning)
+    write_card(model, Path(path).expanduser())
+
+
+def _write(stock: PreTrainedModel, folder: Path) -> None:
+    generation = stock.generation_config if stock.can_generate() else None
+    if generation:  # Transformers loads one with, say, a temperature but no `do_sample`, and then refuses to save it.
+        stock.generation_config = GenerationConfig()
+    stock.save_pretrained(folder)  # This cuts the stacks into the key for each expert that other runtimes read.
+    if generation:
+        stock.generation_config = generation
+        generation.to_json_file(folder / GENERATION_CONFIG_NAME)
+    widen_config(folder)
+
+
+def _write_readers(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, folder: Path) -> None:
+    if tokenizer is not None:
+        save_tokenizer(tokenizer, folder)
+        widen_tokenizer_config(folder)
+    if model.config.get_text_config() is not model.config and model.name_or_path:
+        copy_processor(model.name_or_path, None, folder)
 
 
 def _check_whole(model: PreTrainedModel) -> None:
@@ -82,6 +114,8 @@ def _check_whole(model: PreTrainedModel) -> None:
         raise ValueError("The model has PEFT adapters. Merge them first: export_model(model.merge_and_unload(), path).")
     if not hasattr(model, "moe_config"):
         raise ValueError(f"{type(model).__name__} has no hf_moe experts. Export what convert_to_moe returned.")
+    if packed_format(model):
+        raise ValueError("The model's experts are packed. Give them plain weights first, with dequantize_experts.")
     if any(isinstance(weight, DTensor) or weight.is_meta for weight in model.parameters()):
         raise ValueError("The model is sharded or offloaded. Save it, and run `hf-moe export` on the folder.")
 

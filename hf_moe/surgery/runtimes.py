@@ -34,7 +34,7 @@ def copy_processor(name: str, revision: str | None, folder: Path) -> None:
             shutil.copyfile(source, folder / file)
 
 
-def add_version_4_keys(folder: Path) -> None:
+def widen_config(folder: Path) -> None:
     """Repeat settings under the names that Transformers 4 reads. It would take its defaults, without a word."""
     with _edited(folder / "config.json") as config:
         text = config.get("text_config", config)
@@ -46,12 +46,15 @@ def add_version_4_keys(folder: Path) -> None:
         if "num_local_experts" in text:
             text.setdefault("num_experts", text["num_local_experts"])
         config["torch_dtype"] = config["dtype"]
-    if (folder / "tokenizer_config.json").exists():
-        with _edited(folder / "tokenizer_config.json") as config:
-            if config.get("tokenizer_class") == "TokenizersBackend":
-                config["tokenizer_class"] = "PreTrainedTokenizerFast"
-            if isinstance(config.get("extra_special_tokens"), list):
-                config["additional_special_tokens"] = config.pop("extra_special_tokens")
+
+
+def widen_tokenizer_config(folder: Path) -> None:
+    """Say two things in the words of Transformers 4, which fails on the newer ones."""
+    with _edited(folder / "tokenizer_config.json") as config:
+        if config.get("tokenizer_class") == "TokenizersBackend":
+            config["tokenizer_class"] = "PreTrainedTokenizerFast"
+        if isinstance(config.get("extra_special_tokens"), list):
+            config["additional_special_tokens"] = config.pop("extra_special_tokens")
 
 
 def pitfalls(config: PreTrainedConfig) -> Iterator[str]:

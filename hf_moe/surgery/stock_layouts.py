@@ -44,7 +44,6 @@ class Target:
 
 
 _ERNIE = {"moe_num_shared_experts": 0, "moe_layer_start_index": 0}
-_EXAONE = {"first_k_dense_replace": 0, "routed_scaling_factor": 1.0}
 TARGETS = {
     **dict.fromkeys(["llama", "mistral", "ministral", "phi3"], Target("Mixtral", "mixtral")),
     "qwen2": Target("Qwen2-MoE", "qwen2_moe"),
@@ -54,7 +53,6 @@ TARGETS = {
     "qwen3_5_text": Target("Qwen3.5-MoE", "qwen3_5_moe_text"),
     "cohere2": Target("Cohere2-MoE", "cohere2_moe", renormalises=True),
     "ernie4_5": Target("ERNIE-4.5-MoE", "ernie4_5_moe", _ERNIE),
-    "exaone4": Target("EXAONE-MoE", "exaone_moe", _EXAONE, sigmoid=True),
     "granite": Target("Granite-MoE", "granitemoe"),
     "granite_swa": Target("Granite-MoE-SWA", "granitemoe_swa"),
     "hunyuan_v1_dense": Target("HunYuan-MoE", "hunyuan_v1_moe"),
@@ -171,7 +169,7 @@ def _layer_weights(ours: Site, theirs: Site) -> dict[str, Tensor]:
         down = down * scale if int(scale).bit_count() == 1 else down.float() * scale  # only a power of two is exact
     weights |= {router_key: router.weight, "experts.gate_up_proj": experts.up, "experts.down_proj": down}
     if router.balance_bias is not None:
-        weights |= {key: router.balance_bias for key in weights if key.endswith(("expert_bias", "correction_bias"))}
+        weights |= {key: router.balance_bias for key in weights if key == "expert_bias"}
     if "shared_expert_gate.weight" in weights:
         # Qwen scales the shared expert by a sigmoid, which is one half at zero. But llama.cpp computes it as
         # silu(x) / x, which is NaN there, so one weight is float16's smallest number instead.

@@ -1,8 +1,12 @@
 """Converted models in the libraries around Transformers."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, pipeline
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, pipeline
+from transformers.integrations.deepspeed import set_hf_deepspeed_config, unset_hf_deepspeed_config
 
 from hf_moe import LoadBalancingCallback, MoEConfig, convert_to_moe
 from tests.helpers import (
@@ -124,3 +128,62 @@ def test_lora_on_attention_trains_with_the_routers_losses_and_reloads(tmp_path):
     merged = peft.PeftModel.from_pretrained(perturb(tiny_moe()), tmp_path / "adapter").merge_and_unload()
     assert relative_error(merged(ids).logits, model(ids).logits) < 1e-5
     assert relative_error(merged(ids).logits, perturb(tiny_moe())(ids).logits) > 1e-3
+
+
+@pytest.fixture
+def saved(tmp_path):
+    perturb(tiny_moe()).save_pretrained(folder := tmp_path / "moe")
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "row", "settings"),
+    [
+        ("SFT", {"text": "To be, or not"}, {}),
+        ("DPO", {"prompt": "To be", "chosen": ", or not", "rejected": " a bee"}, {}),
+        ("KTO", {"prompt": "To be", "completion": ", or not", "label": True}, {}),
+        ("GRPO", {"prompt": "To be"}, {"num_generations": 2, "max_completion_length": 4, "beta": 0.1}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore")
+def test_trl_opens_a_saved_model_by_its_path(name, row, settings, saved, tmp_path):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    quiet = {"use_cpu": True, "bf16": False, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
+    sizes = {"max_steps": 1, "per_device_train_batch_size": 2, "learning_rate": 1e-2}
+    args = getattr(trl, f"{name}Config")(str(tmp_path), **quiet, **sizes, **settings)
+    rewards = {"reward_funcs": lambda completions, **_: list(range(len(completions)))} if name == "GRPO" else {}
+    data = datasets.Dataset.from_list([row] * 4)
+    trainer = getattr(trl, f"{name}Trainer")(str(saved), args=args, train_dataset=data, **rewards)
+    before = perturb(tiny_moe()).state_dict()
+    for model in filter(None, [trainer.model, getattr(trainer, "ref_model", None)]):
+        torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    trainer.train()
+    after = trainer.model.state_dict()
+    assert all(not torch.equal(after[key], before[key]) for key in before if ".mlp." in key)
+
+
+def test_the_architecture_is_found_where_servers_look_and_loads_a_trained_part(tmp_path):
+    tiny_model().save_pretrained(tmp_path / "dense")
+    dense = AutoModelForCausalLM.from_pretrained(tmp_path / "dense")
+    model = perturb(convert_to_moe(dense, MoEConfig(expert_rank=2)))
+    model.save_pretrained(tmp_path / "part", trained_only=True)
+    (name,) = AutoConfig.from_pretrained(tmp_path / "part").architectures
+    loaded = getattr(transformers, name).from_pretrained(tmp_path / "part", dtype="float32", use_cache=False)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_zero_3_is_refused_with_a_way_out(saved):
+    dense, settings = tiny_model(), Mock(is_zero3=lambda: True)
+    set_hf_deepspeed_config(settings)  # as TrainingArguments does
+    try:
+        for make in (lambda: convert_to_moe(dense), lambda: AutoModelForCausalLM.from_pretrained(saved)):
+            with pytest.raises(ValueError, match="ZeRO-3.*Use ZeRO-2, FSDP or expert_parallel_size"):
+                make()
+    finally:
+        unset_hf_deepspeed_config()
+
+
+def test_liger_is_refused_with_a_way_out(saved, tmp_path):
+    with pytest.raises(ValueError, match="use_liger_kernel=True would do nothing.*hf-moe export"):
+        tiny_trainer(AutoModelForCausalLM.from_pretrained(saved), text_rows(), tmp_path, use_liger_kernel=True).train()

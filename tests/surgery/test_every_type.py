@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from hf_moe import MoEConfig, convert_to_moe
+from hf_moe.checkpoints.loading import load_moe
+from hf_moe.cli import main
 from tests.conftest import ROOT
 from tests.dense_models import VISION_LANGUAGE, dense_types, inputs, small_model
 from tests.helpers import perturb
@@ -97,3 +99,25 @@ def test_each_type_converts_trains_and_reloads_or_is_refused_untouched(request, 
     assert len(converted) >= (60 if sweep else 5)
     # The manual is of the newest Transformers, and an older one has fewer types.
     assert set(cases) <= {*listed("**Converted"), *listed("**With images")} and set(refused) <= {*listed("**Refused")}
+
+
+def test_a_tower_is_refused_while_it_lies_in_its_model():
+    model = small_model("llava")
+    with pytest.raises(ValueError, match="part of a LlavaForConditionalGeneration.*Convert that whole model"):
+        convert_to_moe(model.model.language_model)
+
+
+@pytest.mark.parametrize("name", ["bloom", "llava"])
+def test_the_command_writes_what_the_function_makes(name, tmp_path):
+    small_model(name).save_pretrained(tmp_path / "dense")
+    (tmp_path / "dense/processor_config.json").write_text("{}")
+    main(["convert", str(tmp_path / "dense"), str(tmp_path / "moe"), "--num_experts", "4"])
+    loaded = load_moe(tmp_path / "moe")
+    # A loaded model remembers the older keys of its checkpoint, and must not be saved under them.
+    convert_to_moe(loaded.dense_class.from_pretrained(tmp_path / "dense"), loaded.moe_config).save_pretrained(tmp_path)
+    torch.testing.assert_close(loaded.state_dict(), load_moe(tmp_path).state_dict(), rtol=0, atol=0)
+    assert not any("vision" in key and "experts" in key for key in loaded.state_dict())
+    assert (tmp_path / "moe/processor_config.json").exists()
+    assert loaded.generate(**inputs(name), max_new_tokens=2, min_new_tokens=2).shape == (2, 14)
+    loaded.config.output_router_logits = True
+    assert len(loaded(**inputs(name)).router_logits) == 2

@@ -1,16 +1,30 @@
 import json
+import re
 import subprocess
 import sys
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, MixtralForCausalLM
+from transformers import (
+    CONFIG_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    MixtralForCausalLM,
+)
 
-from hf_moe import MoEConfig, convert_to_moe
+from hf_moe import MoEConfig, convert_to_moe, quantize_experts
+from hf_moe.checkpoints.loading import auto_class
 from hf_moe.cli import main
 from hf_moe.surgery.export import export_model
+from hf_moe.surgery.runtimes import pitfalls
+from hf_moe.surgery.stock_layouts import TARGETS
+from tests.dense_models import inputs, small_model
 from tests.helpers import HEADS, perturb, random_ids, relative_error, tiny_model, tiny_moe, tiny_tokenizer
+from tests.stock_models import tiny_stock
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -44,6 +58,7 @@ CASES = {
     "qwen3-switch": ("qwen3", {}, {"router": "switch", "top_k": 1, "normalize_top_k": False}),
 }
 STOCK_TYPES = {"llama": "mixtral", "mistral": "mixtral", "qwen2": "qwen2_moe", "qwen3": "qwen3_moe"}
+FURTHER = [name for name in TARGETS if name not in STOCK_TYPES and TARGETS[name].model_type in CONFIG_MAPPING]
 
 # Runs each exported model, and saves a fresh stock model of its config for the keys.
 WITHOUT_HF_MOE = """
@@ -101,6 +116,76 @@ def test_an_export_is_a_stock_model_with_our_logits(exported, name):
     config = (folder / "config.json").read_text()
     assert json.loads(config)["model_type"] == STOCK_TYPES[CASES[name][0]]
     assert "hf_moe" not in config.replace("HfMoe", "hf_moe") and not list(folder.glob("*.py"))
+
+
+@pytest.mark.parametrize("name", FURTHER)
+def test_each_further_family_exports_with_its_logits(name, tmp_path):
+    moe = {"router": "sigmoid", "balance": "bias"} if TARGETS[name].sigmoid else {}
+    model = perturb(convert_to_moe(small_model(name), MoEConfig(num_experts=4, **moe)))
+    for layer in model.moe_layers().values() if moe else ():
+        layer.router.balance_bias.normal_(std=0.1)
+    model.expert_load = [[1] * 4] * 2  # Spares the card its own measurement.
+    export_model(model, tmp_path)
+    stock = auto_class(AutoConfig.from_pretrained(tmp_path)).from_pretrained(tmp_path)
+    assert type(stock).__module__.startswith("transformers.") and stock.config.model_type == TARGETS[name].model_type
+    assert relative_error(stock(**inputs(name)).logits, model(**inputs(name)).logits) < 1e-5
+
+
+@pytest.mark.parametrize("own_head", [False, True])
+def test_the_head_is_written_out_whatever_the_config_says(own_head, tmp_path):
+    model = build("llama", {"tie_word_embeddings": True}, {})
+    if own_head:
+        model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))
+    export_model(model, tmp_path)
+    assert torch.equal(load_file(tmp_path / "model.safetensors")["lm_head.weight"], model.lm_head.weight)
+    assert not json.loads((tmp_path / "config.json").read_text())["tie_word_embeddings"]
+
+
+def test_the_config_has_the_keys_of_transformers_4(exported):
+    exports = exported[0] / "exports"
+    llama, qwen3 = (json.loads((exports / name / "config.json").read_text()) for name in ("llama3-rope-tied", "qwen3"))
+    assert llama["rope_scaling"] | {"rope_theta": llama["rope_theta"]} == LLAMA3_ROPE
+    assert (qwen3["num_experts"], qwen3["rope_theta"]) == (4, 1e4) and "rope_scaling" not in qwen3
+
+
+@pytest.mark.parametrize(
+    ("name", "warnings"),
+    [
+        ("llama", []),
+        ("llama3-rope-tied", ["SGLang.*ignores RoPE scaling"]),
+        ("llama-wide-heads-gelu", ["SGLang.*head_dim to be 8, not 16"]),
+        ("qwen3", [r"SGLang and llama.cpp.*layers \[1\] have none"]),
+    ],
+)
+def test_what_a_runtime_ignores_is_warned_of(exported, name, warnings):
+    found = pitfalls(AutoConfig.from_pretrained(exported[0] / "exports" / name))
+    assert all(re.search(*pair) for pair in zip(warnings, found, strict=True))
+
+
+@pytest.mark.parametrize("base", ["qwen3_moe", "gpt_oss", "packed", "converted"])
+def test_an_adapter_is_merged_into_a_stock_checkpoint(base, tmp_path):
+    model = perturb(tiny_moe()) if base == "converted" else tiny_stock("gpt_oss" if base == "gpt_oss" else "qwen3_moe")
+    if base == "packed":
+        model = quantize_experts(tiny_stock("qwen3_moe", hidden_size=64, moe_intermediate_size=64), "nf4")
+    model.save_pretrained(tmp_path / "base")
+    tiny_tokenizer().save_pretrained(tmp_path / "base")
+    lora = LoraConfig(r=2, target_modules=["q_proj"], target_parameters=["experts.gate_up_proj", "experts.down_proj"])
+    adapted = perturb(get_peft_model(AutoModelForCausalLM.from_pretrained(tmp_path / "base"), lora)).eval()
+    adapted.save_pretrained(tmp_path / "adapter")
+    GenerationConfig(eos_token_id=7, temperature=0.5).to_json_file(tmp_path / "adapter/generation_config.json")
+
+    main(["export", str(tmp_path / "adapter"), str(tmp_path / "out"), "--dtype", "float32"])
+    merged, ids = AutoModelForCausalLM.from_pretrained(tmp_path / "out"), random_ids()
+    assert relative_error(merged(ids).logits, adapted(ids).logits) < 1e-4
+    assert relative_error(merged(ids).logits, model(ids).logits) > 1e-2
+    assert "hf_moe" not in (tmp_path / "out/config.json").read_text() and merged.generation_config.eos_token_id == 7
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").chat_template
+    assert "import hf_moe" not in (tmp_path / "out/README.md").read_text()
+    with pytest.raises(SystemExit, match="base"):  # which the adapter still needs
+        main(["export", str(tmp_path / "adapter"), str(tmp_path / "base"), "--overwrite"])
+    if base == "packed":
+        main(["export", str(tmp_path / "adapter"), str(tmp_path / "out"), "--overwrite"])
+        assert {weight.dtype for weight in load_file(tmp_path / "out/model.safetensors").values()} == {torch.bfloat16}
 
 
 def test_experts_have_the_keys_that_other_runtimes_read(exported):

@@ -1,4 +1,5 @@
 import copy
+import json
 
 import pytest
 import torch
@@ -48,7 +49,7 @@ def assert_acts_as_each(merged, models):
         assert relative_error(logits, models[1 - number](ids.to(model.device)).logits) > 1e-2
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "phi3"])
 def test_routes_each_domain_to_its_model_and_leaves_the_models_alone(family, device, tmp_path):
     models = mlp_tunes(pretrained(family))
     before = copy.deepcopy([model.state_dict() for model in models])
@@ -139,3 +140,16 @@ def test_an_adapter_of_another_base_is_named(sizes, tmp_path):
 def test_other_mistakes_are_named(samples, config, message):
     with pytest.raises(ValueError, match=message):
         merge_to_moe(mlp_tunes(tiny_model()), samples, config)
+
+
+def test_settings_that_change_nothing_may_differ_and_no_source_names_the_merge(tmp_path):
+    for number, model in enumerate(models := mlp_tunes(pretrained("qwen2"))):
+        model.save_pretrained(tmp_path / str(number))
+    config = json.loads((tmp_path / "1/config.json").read_text())
+    config["rope_parameters"]["type"] = "default"
+    config |= {"use_cache": False, "transformers_version": "4.40.0", "max_window_layers": 21, "sliding_window": 99}
+    (tmp_path / "1/config.json").write_text(json.dumps(config))
+    for base in (None, tmp_path / "0"):
+        merged = merge_to_moe([tmp_path / "0", tmp_path / "1"], SAMPLES, TOP_1, base)
+        assert merged.name_or_path == merged.config._name_or_path == ""
+        assert_acts_as_each(merged, models)

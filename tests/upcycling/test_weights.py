@@ -1,10 +1,13 @@
+import copy
+
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from hf_moe import MoEConfig, convert_to_moe
 from hf_moe.upcycling.form import learn_form
 from hf_moe.upcycling.mlp import moe_from_mlp
-from tests.helpers import random_ids, relative_error, tiny_model, tiny_moe
+from tests.helpers import perturb, random_ids, relative_error, tiny_model, tiny_moe
 
 EXACT_LAYOUTS = {
     "copies": {},
@@ -99,3 +102,25 @@ def test_low_rank_experts_train_in_float32_over_a_bf16_base(device):
     assert relative_error(model(ids).logits, expected) < 3e-2
     model.train()(ids, labels=ids).loss.backward()
     assert model.moe_layers()[0].experts.up_b.grad.any()
+
+
+def test_narrow_experts_take_the_dense_step_and_keep_whole_copies():
+    before, ids = tiny_moe(**EXACT_LAYOUTS["fine"]), random_ids(8, 64)
+    after = copy.deepcopy(before).train()
+    after(ids, labels=ids).loss.backward()
+    torch.optim.Adam(after.parameters(), lr=1e-3).step()
+    layer = after.moe_layers()[0]
+    moved = (layer.experts.down_proj - before.moe_layers()[0].experts.down_proj) * layer.output_scale / 4
+    assert moved.abs().median().item() == pytest.approx(1e-3, rel=0.05)  # each slice weighs a quarter
+    after(ids)
+    slices = torch.nn.functional.one_hot(layer.routing.index.long() % 4).sum(1)
+    assert (slices != 2).any(1).float().mean() < 0.02
+
+
+def test_weights_that_have_the_scale_inside_load_into_a_new_conversion(tmp_path):
+    fields, ids = EXACT_LAYOUTS["fine"], random_ids()
+    earlier, model = perturb(tiny_moe("gpt2", slice_scale="weights", **fields)), tiny_moe("gpt2", **fields)
+    model.load_state_dict(earlier.state_dict())
+    model.save_pretrained(tmp_path)
+    for resumed in (model, AutoModelForCausalLM.from_pretrained(tmp_path)):
+        assert torch.equal(resumed(ids).logits, earlier(ids).logits)
