@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Iterable
 from datetime import timedelta
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from accelerate.state import AcceleratorState
 from accelerate.utils import convert_outputs_to_fp32, parse_flag_from_env
 from torch import distributed, nn
 from torch.distributed.fsdp import FSDPModule, StateDictType
+
+from hf_moe.compat.shards import check_shards
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -83,6 +86,16 @@ def adopt_trainer(trainer: Any, device_type: str) -> None:
     trainer.is_fsdp_enabled = True
     if "save_model" not in vars(trainer):
         trainer.save_model = partial(_save_whole_model, weakref.ref(trainer))
+        for name in ("_load_from_checkpoint", "_load_best_model"):
+            setattr(trainer, name, partial(_load_if_safe, weakref.ref(trainer), name))
+
+
+def _load_if_safe(reference: weakref.ref, name: str, *args: Any, **kwargs: Any) -> None:
+    trainer: Any = reference()
+    folder = args[0] if args else kwargs.get("resume_from_checkpoint", trainer.state.best_model_checkpoint)
+    for index in Path(folder).rglob("*.metadata"):
+        check_shards(index)
+    getattr(type(trainer), name)(trainer, *args, **kwargs)
 
 
 def _save_whole_model(reference: weakref.ref, *args: Any, **kwargs: Any) -> None:

@@ -33,11 +33,18 @@ _DESCRIPTIONS = {
 class UnsafePickleError(ValueError):
     """Loading a file would run code that the file names."""
 
+    def __init__(self, file: object, sign: str) -> None:
+        super().__init__(f"{file} is refused, since loading it would run code: {sign}. Remove that checkpoint.")
+
 
 class _IndexUnpickler(pickle.Unpickler):
+    def __init__(self, path: Path) -> None:
+        super().__init__(io.BytesIO(path.read_bytes()))
+        self.path = path
+
     def find_class(self, module: str, name: str) -> Any:
         if name not in _DESCRIPTIONS.get(module, ()):
-            raise UnsafePickleError(f"it calls {module}.{name}")
+            raise UnsafePickleError(self.path, f"it calls {module}.{name}")
         return super().find_class(module, name)
 
 
@@ -47,24 +54,23 @@ def check_shards(index: Path) -> set[str]:
     Raises:
         UnsafePickleError: If PyTorch would run code to load them. Any other error means that they are damaged.
     """
-    with index.open("rb") as file:
-        described = _IndexUnpickler(file).load()
+    described = _IndexUnpickler(index).load()
     for key, place in described.storage_data.items():
         shard = index.parent / place.relative_path
         if shard.stat().st_size < place.offset + place.length:
             raise EOFError(f"{shard.name} is cut short")
         if getattr(place, "transform_descriptors", None):
-            raise UnsafePickleError(f"{shard.name} is encoded, which hides what it calls")
+            raise UnsafePickleError(shard, "it is encoded, which hides what it calls")
         if type(described.state_dict_metadata[key.fqn]) is not metadata.TensorStorageMetadata:
             with shard.open("rb") as file:
                 file.seek(place.offset)
-                load_data(io.BytesIO(file.read(place.length)))
+                load_data(shard, file.read(place.length))
     return set(described.state_dict_metadata)
 
 
-def load_data(file: Path | io.BytesIO) -> Any:
-    """What `torch.save` wrote to `file`, if that is tensors and plain values. A file's tensors are mapped, not read."""
+def load_data(file: Path, part: bytes | None = None) -> Any:
+    """What `torch.save` wrote as `file`, or as this `part` of it, if that is tensors and plain values."""
     try:
-        return torch.load(file, map_location="cpu", weights_only=True, mmap=isinstance(file, Path))
+        return torch.load(file if part is None else io.BytesIO(part), "cpu", weights_only=True, mmap=part is None)
     except pickle.UnpicklingError as error:
-        raise UnsafePickleError("it holds more than tensors and plain values") from error
+        raise UnsafePickleError(file, "it holds more than tensors and plain values") from error

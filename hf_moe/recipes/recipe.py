@@ -172,5 +172,7 @@ def _check(recipe: Recipe) -> None:
     if recipe.adapter.use_peft and (recipe.run.save_trained_only or recipe.moe.get("freeze_dense")):
         key = "save_trained_only" if recipe.run.save_trained_only else "freeze_dense"
         raise ValueError(f"{key} cannot apply with use_peft, which trains and saves only the adapter. Remove one.")
+    if recipe.model.compile and trainer.get("torch_compile"):
+        raise ValueError("compile takes each block by itself, and torch_compile the whole model. Keep one.")
     if recipe.run.overwrite and recipe.run.resume_from_checkpoint:
         raise ValueError("overwrite removes the checkpoints that resume_from_checkpoint needs. Choose one.")

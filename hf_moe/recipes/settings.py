@@ -20,6 +20,7 @@ class ModelSettings:
         "of the weights; by default float32, as small updates round away in 16 bits, and the checkpoint's with use_peft"
     )
     attn_implementation: str | None = setting("Transformers' attention, such as sdpa or flash_attention_2")
+    compile: bool = setting("compile each decoder block, and replay CUDA graphs where shapes repeat", False)
     chat_template_path: str | None = setting("a Jinja file, or a model whose chat template to use")
 
 

@@ -66,12 +66,13 @@ def _targets(model: nn.Module, settings: AdapterSettings) -> tuple[list[str] | s
     return modules, parameters
 
 
-def _attention(model: nn.Module, linear: list[str]) -> list[str]:
+def _attention(model: Any, linear: list[str]) -> list[str]:
     """The shortest names for attention's projections that match no other of the `linear` layers."""
-    own = {name for name in linear if "Attention" in type(model.get_submodule(name.rpartition(".")[0])).__name__}
+    attention = {module for module in model.get_decoder().modules() if "Attention" in type(module).__name__}
+    own = {name for name in linear if model.get_submodule(name.rpartition(".")[0]) in attention}
     others = [name for name in linear if name not in own]
-    endings = {tuple(name.split(".")[-2:]) for name in own}
-    return sorted({f"{parent}.{leaf}" if _matches(leaf, others) else leaf for parent, leaf in endings})
+    endings = ([name.split(".", dots)[-1] for dots in range(name.count("."), -1, -1)] for name in own)
+    return sorted({next(end for end in longer if not _matches(end, others)) for longer in endings})
 
 
 def _names(value: Names) -> list[str]:

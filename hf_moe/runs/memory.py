@@ -12,6 +12,7 @@ from hf_moe.runs.model import max_length
 from hf_moe.runs.packing import expert_format
 from hf_moe.runs.summary import widths
 from hf_moe.sites import find_moe
+from hf_moe.training.logits import CHUNKS, LEAST_CHUNK
 
 # Values that a block keeps for the backward pass, for each token and in model widths: its two norms' inputs and
 # outputs, partly in float32, and attention's queries, keys, values and output.
@@ -45,6 +46,7 @@ def memory_of(recipe: Recipe, plan: Any, dtype: torch.dtype) -> Memory:
     layers = config.num_hidden_layers
     kept = layers * hidden + 2 * block if recipe.to_dict().get("gradient_checkpointing") else (layers + 1) * block
     tokens = options.get("per_device_train_batch_size", 8) * max_length(recipe, config)
-    activations = tokens * (kept * dtype.itemsize + config.vocab_size * _LOGIT_BYTES)
+    logits = min(tokens * config.vocab_size, max(tokens * config.vocab_size // CHUNKS, LEAST_CHUNK))
+    activations = tokens * kept * dtype.itemsize + logits * _LOGIT_BYTES
     ranks = recipe.parallel.expert_parallel_size
     return Memory(weights // ranks, gradients // ranks, optimizer // ranks, activations)

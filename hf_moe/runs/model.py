@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedTokenizerBase
 
 from hf_moe.checkpoints import loading
 from hf_moe.data.decoding import open_text
@@ -35,7 +35,7 @@ def read_config(settings: ModelSettings) -> PreTrainedConfig:
             "with `hf-moe export` and train that."
         )
     config = loading.read_config(name, settings.model_revision)
-    if loading.auto_class(config) is not AutoModelForCausalLM:
+    if loading.auto_class(config) not in (AutoModelForCausalLM, AutoModelForImageTextToText):
         raise ValueError(
             f"{name} is a {config.architectures[0]}, and recipes train language models. "
             "For another head, use convert_to_moe or prepare_moe, and Trainer."
@@ -49,12 +49,13 @@ def plan_model(recipe: Recipe, config: PreTrainedConfig) -> Any:
     if hasattr(config, "moe"):
         config.moe = _adjusted(recipe, config.moe)
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, dtype=_dtype(recipe, config), trust_remote_code=False)
+        model = loading.auto_class(config).from_config(config, dtype=_dtype(recipe, config), trust_remote_code=False)
         if find_moe(model):
             if format := expert_format(recipe, config):
                 packable_weights(model, format)  # refuses a width that it cannot hold
             return _ready(model, recipe)
     _check_dense(recipe, model)
+    _freeze_other_senses(model)
     return convert_to_moe(model, recipe.moe_config)
 
 
@@ -86,8 +87,9 @@ def load_model(
         moe = recipe.moe_config
         if resumed and moe.granularity > 1:  # the checkpoint's weights decide
             moe = replace(moe, slice_scale=loading.read_config(resumed[-1]).moe["slice_scale"])
-        return convert_to_moe(model, moe, **sharding)
-    model = _ready(model, recipe)
+        _freeze_other_senses(model)
+        return prepare_moe(convert_to_moe(model, moe, **sharding), compile=settings.compile)
+    model = prepare_moe(_ready(model, recipe), compile=settings.compile)
     return shard_experts(model, **sharding) if sharding else model
 
 
@@ -125,6 +127,7 @@ def _ready(model: Any, recipe: Recipe) -> Any:
             model.requires_grad_(False)
             for site in sites:
                 site.module.requires_grad_(True)
+    _freeze_other_senses(model)
     if recipe.adapter.use_peft:
         model = add_adapter(model, recipe.adapter, recipe.model)
     if recipe.run.router_learning_rate is not None and not all(
@@ -132,6 +135,14 @@ def _ready(model: Any, recipe: Recipe) -> Any:
     ):
         raise ValueError("router_learning_rate has no effect, since the adapter leaves the routers frozen. Remove it.")
     return prepare_moe(model, recipe.moe.get("load_balancing_coef"), recipe.moe.get("z_loss_coef"))
+
+
+def _freeze_other_senses(model: Any) -> None:
+    """A run's data is text, so an image encoder would get no gradient, and DDP would wait for one."""
+    if model.config.get_text_config() is not model.config:
+        reading = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
+        for weight in set(model.parameters()) - reading:
+            weight.requires_grad_(False)
 
 
 def _adjusted(recipe: Recipe, own: dict[str, Any]) -> dict[str, Any]:

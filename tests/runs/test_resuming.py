@@ -11,12 +11,16 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.distributed import checkpoint as distributed_checkpoint
 
+from hf_moe import shard_experts
 from hf_moe.cli import main
 from hf_moe.runs.output.checkpoints import find_damage
-from tests.helpers import tiny_model
+from tests.helpers import text_rows, tiny_model, tiny_moe, tiny_trainer
+from tests.ranks import run_ranks
 from tests.runs.commands import IN_WORKSPACE, contents, furnish, history, interrupt, same_weights, steps, train
 
 pytestmark = IN_WORKSPACE
+
+RELEASED_SHARDS = Path(__file__).parents[1] / "released/0.1.0/sharded/checkpoint-2"
 
 
 @pytest.fixture(scope="module")
@@ -211,8 +215,22 @@ def test_a_checkpoint_runs_no_code(stopped, place):
     assert not Path("called").exists()
 
 
+def resume_sharded(checkpoint):
+    os.chdir(checkpoint.parent)
+    trainer = tiny_trainer(shard_experts(tiny_moe(), 1), text_rows(), checkpoint.parent)
+    with pytest.raises(ValueError, match="would run code: it calls .*mkdir"):
+        trainer.train(str(checkpoint))
+
+
+def test_nor_does_one_under_a_trainer_of_ones_own(workspace):
+    checkpoint = shutil.copytree(RELEASED_SHARDS, workspace / "old")
+    (checkpoint / "optimizer_0/.metadata").write_bytes(pickle.dumps(Call()))
+    run_ranks(1, resume_sharded, checkpoint)
+    assert not Path("called").exists()
+
+
 def test_the_shards_of_the_first_release_pass_and_cut_ones_do_not(workspace):
-    checkpoint = shutil.copytree(Path(__file__).parents[1] / "released/0.1.0/sharded/checkpoint-2", workspace / "old")
+    checkpoint = shutil.copytree(RELEASED_SHARDS, workspace / "old")
     assert find_damage(checkpoint, {}) is None
     cut(checkpoint / "optimizer_0/__1_0.distcp")
     assert "optimizer_0" in find_damage(checkpoint, {})

@@ -9,17 +9,19 @@ import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from hf_moe.cli import main
+from hf_moe.compiling import is_compiled
 from hf_moe.quantization import packed_format
 from hf_moe.recipes.recipe import read_recipe
-from hf_moe.runs.model import plan_model, read_config
+from hf_moe.runs.model import load_model, plan_model, read_config
 from hf_moe.runs.run import run_recipe
+from hf_moe.sites import observe
 from tests.helpers import VOCABULARY, random_ids, tiny_moe, tiny_tokenizer
 from tests.quantization.test_models import publish
 from tests.runs.commands import IN_WORKSPACE, furnish_stock, history, interrupt, same_weights, train
-from tests.stock_models import tiny_stock
+from tests.stock_models import tiny_config, tiny_stock
 
 pytestmark = IN_WORKSPACE
 
@@ -127,6 +129,25 @@ def test_a_checkpoint_that_was_published_packed_stays_so_unasked(name, format, w
     trainer = run_recipe(read_recipe("recipe.yaml", {"use_peft": "true", "max_steps": "1", "max_eval_samples": "1"}))
     assert packed_format(trainer.model) == format
     assert all(weight.any() for weight in load_file(f"out/{ADAPTER}").values())
+
+
+@pytest.mark.parametrize("use_peft", ["false", "true"])
+def test_of_a_model_that_reads_images_only_the_language_model_trains(use_peft):
+    furnish_stock()
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+    text = tiny_config("qwen3_5_moe_text", layer_types=["full_attention"] * 2).to_dict()
+    config = AutoConfig.for_model("qwen3_5_moe", text_config=text, vision_config=vision)
+    AutoModelForImageTextToText.from_config(config).save_pretrained("moe")
+    model = run_recipe(read_recipe("recipe.yaml", {"use_peft": use_peft, "max_steps": "2"})).model
+    assert not any(weight.requires_grad for name, weight in model.named_parameters() if ".visual." in name)
+    assert history("out", "eval_loss")[2] < history("out", "eval_loss")[0]
+
+
+@pytest.mark.parametrize("name", ["dense", "moe"])
+def test_compile_reaches_the_blocks(name):
+    furnish_stock()
+    recipe = read_recipe("recipe.yaml", {"compile": "true", "model_name_or_path": name})
+    assert is_compiled(observe(load_model(recipe, read_config(recipe.model), {}, torch.device("cpu"), []), "a test"))
 
 
 def adapted(name, **settings):

@@ -80,10 +80,8 @@ def find_damage(checkpoint: Path, expected: Shapes) -> str | None:
                 json.loads(file.read_bytes())
             elif name == STATE_FILE:
                 read_state(checkpoint)
-        except UnsafePickleError as error:
-            raise UnsafePickleError(
-                f"{file} is refused, since loading it would run code: {error}. Remove that checkpoint."
-            ) from None
+        except UnsafePickleError:
+            raise
         except Exception:  # each format's reader has errors of its own
             return f"{name} or what it describes is cut short or damaged"
     if _has_other_format(checkpoint):

@@ -15,6 +15,7 @@ logger = logging.getLogger(__name__)
 
 # What may differ when an interrupted run moves to other hardware.
 _CIRCUMSTANCES = {
+    "compile",
     "expert_parallel_size",
     "schedule_group_size",
     "shadow_experts",
