@@ -19,6 +19,7 @@ from hf_moe.kernels.backend import compute_dtype
 LEAST_CHUNK = 2**24
 """Logits. No more than this many are simply computed."""
 CHUNKS = 8
+_LEAST_COMPILED_ROWS = 512  # fewer gain less than compiling costs
 
 Step = Callable[[Tensor], Tensor]
 
@@ -142,7 +143,7 @@ def _cross_entropy(
         return None
     x, weight, bias = logits.operands
     rows = max(-(-len(target) // CHUNKS), LEAST_CHUNK // len(weight), 1)
-    losses_of = _compiled_losses() if logits.compiled else _losses
+    losses_of = _compiled_losses() if logits.compiled and rows >= _LEAST_COMPILED_ROWS else _losses
     chunks = zip(x.flatten(0, -2).split(rows), target.split(rows), strict=True)
     recompute = partial(checkpoint, losses_of, use_reentrant=False, preserve_rng_state=False)
     losses = torch.cat([recompute(part, weight, bias, logits.steps, labels, ignore_index) for part, labels in chunks])
@@ -162,4 +163,4 @@ def _losses(
 
 @cache
 def _compiled_losses() -> Callable[..., Tensor]:
-    return torch.compile(_losses, dynamic=True)
+    return torch.compile(_losses)
