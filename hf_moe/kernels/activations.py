@@ -20,7 +20,6 @@ ACTIVATIONS: dict[str, Function] = {
     "relu": functional.relu,
 }
 _TYPES = {name: name.title().replace("_", "") for name in ACTIVATIONS}
-_FORMULAS = {name: (f"Ungated<{f}>", f"Gated<{f},Identity>") for name, f in _TYPES.items()}
 
 
 class Traced(NamedTuple):
@@ -45,7 +44,7 @@ def activate(h: Tensor, activation: Activation, width: int) -> Tensor:
 
 def formula_of(activation: Activation, gated: bool) -> str | None:
     if isinstance(activation, str):
-        return _FORMULAS[activation][gated]
+        return f"Gated<{_TYPES[activation]},Identity>" if gated else f"Ungated<{_TYPES[activation]}>"
     return activation.formula if isinstance(activation, Traced) else None
 
 

@@ -14,6 +14,7 @@ from hf_moe.compiling import blocks
 from hf_moe.sites import base_model_of
 from tests.experts.models import adapt, build, lora_config, results, shake
 from tests.kernels.cases import assert_near
+from tests.kernels.dry_run import dry_run
 
 
 @pytest.fixture(autouse=True)
@@ -160,3 +161,13 @@ def test_what_is_not_compiled_is_said():
         results(prepare(compile=True))
     with pytest.raises(TypeError, match="compile='max-autotune' must be"):
         prepare(compile="max-autotune")
+
+
+def test_the_fused_kernels_trace_with_adapters_and_packed_weights():
+    launches = []
+    for model in pair("gpt_oss", "cpu", "mxfp4"):
+        with dry_run("sm90") as gpu, torch.autocast("cpu", torch.bfloat16):
+            results(model)
+        launches.append(gpu.launched)
+    assert launches[0] == launches[1] and "hf_moe_sm90_down_gradient" in launches[0]
+    assert not counters["graph_break"]
