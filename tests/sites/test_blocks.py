@@ -78,7 +78,7 @@ def test_all_blocks_compile_to_one_graph(name, checkpointed):
         model.gradient_checkpointing_enable({"use_reentrant": False})
     expected, counter = gradient(model), CompileCounterWithBackend("aot_eager")
     torch.compiler.reset()
-    model.model.moe_observer.run = torch.compile(run_block, backend=counter, fullgraph=True)
+    model.model.moe_observer.blocks.run = torch.compile(run_block, backend=counter, fullgraph=True)
     assert relative_error(gradient(model), expected) < 1e-5
     assert counter.frame_count == 1
 
