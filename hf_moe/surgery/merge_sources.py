@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any, NamedTuple
 
-from safetensors import SafetensorError
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.utils import find_adapter_config_file, is_peft_available
 
+from hf_moe.checkpoints.adapters import apply_adapter, is_adapter, read_adapter_config
 from hf_moe.checkpoints.loading import load_weights, read_config
 from hf_moe.modeling.mixins import MoEModel
 from hf_moe.upcycling.blocks import blocks_of
@@ -47,20 +46,8 @@ def open_source(source: Source, place: str, base: Dense | None = None) -> Dense:
     return Dense(place, model)
 
 
-def is_adapter(name: str) -> bool:
-    is_missing_folder = name.startswith((".", "/")) and not os.path.isdir(name)  # not to be taken for a Hub id
-    return not is_missing_folder and find_adapter_config_file(name) is not None
-
-
 def base_of_adapter(name: str) -> str:
-    if not is_peft_available():
-        raise ImportError(f"{name} is a PEFT adapter. Reading it needs `pip install peft`.")
-    from peft import PeftConfig
-
-    try:
-        config = PeftConfig.from_pretrained(name)
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise ValueError(f"The adapter_config.json of {name} is unreadable ({error}). Save it again.") from error
+    config = read_adapter_config(name)
     if config.peft_type != "LORA":
         raise ValueError(f"{name} is a {config.peft_type} adapter. Only LoRA adapters can be merged.")
     return config.base_model_name_or_path
@@ -84,18 +71,8 @@ def _apply_adapter(name: str, base: Dense | None) -> PreTrainedModel:
     own_base = base_of_adapter(name)
     if base is None and not own_base:
         raise ValueError(f"The adapter {name} does not name its base model. Give it as base.")
-    from peft import PeftModel, get_peft_model_state_dict, load_peft_weights
-
     base_name, model = open_source(own_base, "base") if base is None else (base.name, copy.deepcopy(base.model))
-    try:
-        adapted, stored = PeftModel.from_pretrained(model, name), load_peft_weights(name, device="cpu")
-    except (RuntimeError, ValueError, SafetensorError) as error:
-        raise ValueError(f"The adapter {name} cannot be applied to {base_name}: {str(error)[:300]}") from error
-    # PEFT passes over weights that it has no place for, and only warns of those that it lacks.
-    places = get_peft_model_state_dict(adapted, save_embedding_layers=False)
-    if unmatched := sorted(key for key in places.keys() ^ stored.keys() if "lora_" in key):
-        raise ValueError(f"The adapter {name} and {base_name} differ at {unmatched[0]}. Give the adapter's own base.")
-    return adapted.merge_and_unload()
+    return apply_adapter(model, base_name, name).merge_and_unload()
 
 
 def _description(model: PreTrainedModel) -> dict[str, Any]:
