@@ -1,5 +1,6 @@
 """The Trainer of a run. It saves only what is sound, and resumes with the settings that it was given."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
+from torch.utils.data import IterableDataset
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer import TRAINING_ARGS_NAME
 
@@ -35,6 +37,8 @@ class RunTrainer(Trainer):
         self.overflows = 0
         # Trainer's own rotation goes by dates, and takes any folder called checkpoint-something.
         self.save_total_limit, self.args.save_total_limit = self.args.save_total_limit, None
+        if isinstance(self.train_dataset, IterableDataset):
+            self.train_dataset: Any = _Endless(self.train_dataset)
         self.add_callback(_Events(self))
 
     def train(self, resume_from_checkpoint: str | None = None, **options: Any) -> Any:
@@ -123,6 +127,21 @@ class RunTrainer(Trainer):
     def _last_good(self) -> str:
         last = next(filter(is_complete, checkpoints_in(self.folder)), self.resumed)
         return f"The last good checkpoint is {last}." if last else "There is no checkpoint yet."
+
+
+class _Endless(IterableDataset):
+    """A `stream`, epoch after epoch. Trainer resumes one by skipping rows as if it had never ended."""
+
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        for epoch in itertools.count():
+            self.stream.set_epoch(epoch)
+            rows = iter(self.stream)
+            if (first := next(rows, None)) is None:  # a loader's worker may have no share
+                return
+            yield from itertools.chain([first], rows)
 
 
 class _Events(TrainerCallback):

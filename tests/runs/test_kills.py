@@ -15,8 +15,9 @@ from pathlib import Path
 
 import pytest
 
+from hf_moe.runs.output.checkpoints import is_complete
 from tests import ranks
-from tests.runs.commands import IN_WORKSPACE, same_weights, steps, train
+from tests.runs.commands import IN_WORKSPACE, furnish_stock, same_weights, steps, train
 
 pytestmark = IN_WORKSPACE
 
@@ -26,6 +27,7 @@ KILLS = 4
 RUN = ["--per_device_train_batch_size=4", "--gradient_accumulation_steps=2", "--max_length=160", "--max_steps=8"]
 RUN += ["--lr_scheduler_type=constant"]
 VARIANTS = [["--save_total_limit=1"], ["--overwrite"], ["--save_strategy=epoch"], ["--overwrite", "--save_strategy=no"]]
+VARIANTS += [["--dataset_streaming"], ["--use_peft", "--overwrite"]]
 
 
 def train_until_killed(folder, flags, moment, delay):
@@ -59,12 +61,14 @@ def attempt(flags, moment=-1, delay=0):
 
 def is_finished():
     """A kill may come after the last file."""
-    return Path("out/README.md").exists() and not Path("out/.unfinished_run.json").exists()
+    return Path("out/trainer_state.json").exists() and not Path("out/.unfinished_run.json").exists()
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(seed):
     chance, flags = random.Random(seed), RUN + VARIANTS[seed % len(VARIANTS)]
+    if "--use_peft" in flags:
+        furnish_stock()
     assert attempt(flags)
     Path("out").rename("unbroken")
     touches, reached = int(Path("touches").read_text()), 0
@@ -76,12 +80,11 @@ def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(seed):
         left = touches * (9 - reached) // 9
         if attempt(flags, chance.randrange(left), chance.choice([0, 0, 0.002, 0.05]) * chance.random()):
             break
-        whole = max((step for step in steps() if Path(f"out/checkpoint-{step}/trainer_state.json").exists()), default=0)
-        assert whole >= reached, "progress was lost"
-        reached = whole if whole and Path(f"out/checkpoint-{whole}/trainer_state.json").stat().st_size else reached
+        before, reached = reached, max((n for n in steps() if is_complete(Path(f"out/checkpoint-{n}"))), default=0)
+        assert reached >= before, "progress was lost"
     else:
         assert attempt(flags)
-    assert same_weights("out", "unbroken")
+    assert same_weights("out", "unbroken", next(Path("unbroken").glob("*.safetensors")).name)
     assert steps() == steps("unbroken")
     assert not list(Path("out").glob("*partial*"))
 

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, Trainer
 
 from hf_moe.cli import main
-from tests.helpers import tiny_moe
+from tests.helpers import tiny_model, tiny_moe
 from tests.runs.commands import IN_WORKSPACE, contents, interrupt, steps, train
 
 pytestmark = IN_WORKSPACE
@@ -78,7 +78,8 @@ def test_a_second_run_in_the_same_folder_is_refused(monkeypatch):
 def test_a_generation_config_that_transformers_would_not_save_is_kept():
     Path("dense/generation_config.json").write_text(json.dumps({"temperature": 0.6, "top_p": 0.9}))
     train("--max_steps", "1")
-    for folder in ("out", "out/checkpoint-1"):
+    main(["convert", "dense", "converted"])
+    for folder in ("out", "out/checkpoint-1", "converted"):
         saved = AutoModelForCausalLM.from_pretrained(folder).generation_config
         assert (saved.temperature, saved.top_p, bool(saved.do_sample)) == (0.6, 0.9, False)
 
@@ -114,10 +115,16 @@ def test_a_disk_without_room_for_the_model_is_found_before_the_first_step(monkey
 
 @pytest.mark.parametrize(
     "command",
-    ["train recipe.yaml --save_strategy no --max_steps 1", "convert dense out --num_experts 8", "export moe out"],
+    [
+        "train recipe.yaml --save_strategy no --max_steps 1",
+        "convert dense out --num_experts 8",
+        "export moe out",
+        "merge out --expert dense text.txt --expert other text.txt --tokens 64",
+    ],
 )
 def test_a_full_disk_leaves_no_part_of_a_model(workspace, capsys, command):
     tiny_moe().save_pretrained("moe")
+    tiny_model("gpt2", seed=1, resid_pdrop=0.1).save_pretrained(shutil.copytree("dense", "other"))
     with files_limited_to(100_000), pytest.raises(SystemExit, match="No space is left for .*out, so no model"):
         main(command.split())
     assert {path.name for path in workspace.glob("out*/*")} <= {"resolved_recipe.yaml", ".unfinished_run.json"}

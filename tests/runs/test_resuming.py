@@ -50,6 +50,14 @@ def test_the_same_command_ends_with_the_unbroken_runs_weights(stopped, capsys):
     assert steps() == [4, 6]
 
 
+def test_a_stream_resumes_in_its_second_epoch(monkeypatch):
+    run = ["--dataset_streaming", "--max_length=200", "--save_steps=4"]  # under three steps to an epoch
+    train(*run, "--output_dir", "unbroken")
+    interrupt(monkeypatch, *run)
+    train(*run)
+    assert same_weights("out", "unbroken")
+
+
 def test_another_runs_checkpoints_are_neither_resumed_nor_lost_unasked(stopped):
     before = contents(stopped)
     with pytest.raises(SystemExit, match="differs in learning_rate.*--overwrite"):

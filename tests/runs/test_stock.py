@@ -72,6 +72,7 @@ def test_an_adapter_learns_and_loads_in_plain_peft_from_any_folder(name, monkeyp
     assert all(".lora_" in key and weight.any() for key, weight in saved.items())
     assert sum(".experts." in key for key in saved) == 2 * 2 * 2  # layers, projections, and A and B
     assert not Path("out/config.json").exists()
+    assert "A short run." in Path("out/README.md").read_text()
     monkeypatch.chdir("out")
     loaded = AutoPeftModelForCausalLM.from_pretrained(".")
     torch.testing.assert_close(loaded(random_ids()).logits, trainer.model.eval()(random_ids()).logits)
@@ -116,6 +117,9 @@ def test_an_adapter_learns_on_packed_weights_and_resumes(key, value):
         read_recipe("recipe.yaml", flags | {"output_dir": "again", "resume_from_checkpoint": "out/checkpoint-2"})
     )
     assert same_weights("out", "again", ADAPTER)
+    main(["report", "out", "text.txt", "--max_tokens", "64", "--output", "page.html"])
+    main(["export", "out", "merged"])
+    assert load_file("merged/model.safetensors").keys() == load_file("moe/model.safetensors").keys()
 
 
 @pytest.mark.parametrize(("name", "format"), [("gpt_oss", "mxfp4"), ("qwen3_moe", "fp8")])

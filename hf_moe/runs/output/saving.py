@@ -64,7 +64,7 @@ def rehearse(model: Any, tokenizer: PreTrainedTokenizerBase, args: TrainingArgum
         try:
             model.config.save_pretrained(scratch)
             model.generation_config.to_json_file(Path(scratch, GENERATION_CONFIG_NAME))
-            tokenizer.save_pretrained(scratch)
+            save_tokenizer(tokenizer, Path(scratch))
         except Exception as error:  # the `tokenizers` library raises nothing narrower
             raise OSError(f"The finished model could not be saved in {folder}: {str(error).strip()}") from error
 
