@@ -5,6 +5,7 @@ import re
 import warnings
 from typing import Any
 
+import peft
 from peft import LoraConfig, get_peft_model
 from torch import nn
 
@@ -12,6 +13,7 @@ from hf_moe.quantization.modules import expert_weights
 from hf_moe.recipes.settings import AdapterSettings, ModelSettings, Names
 
 _LINEAR = ("Linear", "Conv1D", "Linear4bit")  # not their subclasses, such as a grouped one, which PEFT gets wrong
+_MIXES_CONV1D = tuple(map(int, peft.__version__.split(".")[:2])) >= (0, 22)
 # What an expert's projections are called where each is a module, and so in most people's target modules.
 _PROJECTIONS = {"gate_proj", "up_proj", "down_proj", "gate_up_proj", "w1", "w2", "w3"}
 
@@ -61,6 +63,12 @@ def _targets(model: nn.Module, settings: AdapterSettings) -> tuple[list[str] | s
         modules = [name for name in modules if name not in meant_for_experts]
         parameters = parameters if set(parameters) & set(experts) else parameters + experts
     _check_found("lora_target_modules", modules, [name for name, _ in model.named_modules()], attention)
+    transposed = [name for name in linear if type(model.get_submodule(name)).__name__ == "Conv1D"]
+    if parameters and not _MIXES_CONV1D and (lost := [name for name in modules if _matches(name, transposed)]):
+        if asked is not None:
+            raise ValueError(f"PEFT {peft.__version__} cannot adapt {lost[0]} as well as the experts. Upgrade peft.")
+        warnings.warn(f"PEFT {peft.__version__} cannot adapt GPT-2's attention too. Upgrade it for that.", stacklevel=1)
+        modules = []
     if not modules and not parameters:
         raise ValueError("lora_target_modules and lora_target_parameters are both empty, so nothing would train.")
     return modules, parameters

@@ -53,7 +53,7 @@ def write_conversion(
             save_tokenizer(tokenizer, folder)
         copy_processor(name, revision, folder)
         if dense.can_generate():
-            dense.generation_config.save_pretrained(folder, strict=False)
+            dense.generation_config.to_json_file(folder / "generation_config.json")  # as it is, valid or not
 
         files: dict[str, str] = {}
         parts, count = _parts(dense, plan), len(blocks_of(plan)) + 1
