@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import transformers
 from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 
 
@@ -32,6 +33,14 @@ def model_class(auto: Any, config_class: type[PreTrainedConfig]) -> type[PreTrai
     """The class that `auto` builds for such a config, if there is one and it keeps that very config."""
     found = auto._model_mapping.get(config_class, None)
     return found if getattr(found, "config_class", None) is config_class else None
+
+
+def publish(cls: type[PreTrainedModel]) -> None:
+    """Make `cls` an attribute of the package, where TRL and `transformers serve` look for a saved architecture.
+
+    The package replaces itself in `sys.modules` when it first imports a processor. Its class is what both share.
+    """
+    setattr(type(transformers), cls.__name__, cls)
 
 
 def forget_stored_names(model: PreTrainedModel) -> None:

@@ -2,7 +2,6 @@
 
 import inspect
 import re
-import sys
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import transformers
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedModel
 
-from hf_moe.compat.auto import model_class, register_on_demand
+from hf_moe.compat.auto import model_class, publish, register_on_demand
 from hf_moe.modeling.configuration import AUTO_TABLES, PREFIX, ConfigMixin
 from hf_moe.modeling.mixins import CausalLM, Classifier, MoEModel, Trunk
 
@@ -54,10 +53,7 @@ def _make(dense: type[PreTrainedModel], mixin: type[MoEModel], config: type[PreT
         forward_arguments=tuple(inspect.signature(dense.forward).parameters)[1:],
         converted_class=staticmethod(moe_class),
     )
-    # TRL and `transformers serve` look for a checkpoint's architecture there. The package replaces itself in
-    # sys.modules when it first imports a processor, so there may be two.
-    for package in (transformers, sys.modules["transformers"]):
-        setattr(package, moe.__name__, moe)
+    publish(moe)
     return moe
 
 

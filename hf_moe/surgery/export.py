@@ -104,7 +104,7 @@ def _write(stock: PreTrainedModel, folder: Path) -> None:
 def _write_readers(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, folder: Path) -> None:
     if tokenizer is not None:
         save_tokenizer(tokenizer, folder)
-        widen_tokenizer_config(folder)
+        widen_tokenizer_config(tokenizer, folder)
     if model.config.get_text_config() is not model.config and model.name_or_path:
         copy_processor(model.name_or_path, None, folder)
 

@@ -4,6 +4,7 @@ import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -48,9 +49,13 @@ def widen_config(folder: Path) -> None:
         config["torch_dtype"] = config["dtype"]
 
 
-def widen_tokenizer_config(folder: Path) -> None:
-    """Say two things in the words of Transformers 4, which fails on the newer ones."""
+def widen_tokenizer_config(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+    """Describe the saved `tokenizer` in the words of Transformers 4, which fails on the newer ones, or guesses."""
     with _edited(folder / "tokenizer_config.json") as config:
+        bare, framed = (tokenizer("a", add_special_tokens=framing).input_ids for framing in (False, True))
+        for bos, eos in product((False, True), repeat=2):
+            if framed == [tokenizer.bos_token_id] * bos + bare + [tokenizer.eos_token_id] * eos:
+                config |= {"add_bos_token": bos, "add_eos_token": eos}
         if config.get("tokenizer_class") == "TokenizersBackend":
             config["tokenizer_class"] = "PreTrainedTokenizerFast"
         if isinstance(config.get("extra_special_tokens"), list):

@@ -5,6 +5,7 @@ TRANSFORMERS_4 names a folder with that package, and LLAMA_CPP one with llama.cp
 """
 
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -26,6 +27,7 @@ from tests.surgery.test_export import LLAMA3_ROPE, YARN
 pytestmark = pytest.mark.filterwarnings("ignore:normalize_top_k")
 
 TEXT, VOCABULARY, NEW_TOKENS = "Experts share the work.", 384, 24
+KNOWN = "HuggingFaceTB/SmolLM2-135M"
 ROPE = {"rope_type": "default", "rope_theta": 777.0}  # no release's default
 CASES = {
     **{
@@ -49,18 +51,21 @@ for folder in map(pathlib.Path, sys.argv[2:]):
 
 @pytest.fixture(scope="module")
 def exports(tmp_path_factory):
-    """Each case's model and its export, which was made by the commands from a folder with a SentencePiece model."""
+    """Each case's model and its export, which the command has made."""
     root = tmp_path_factory.mktemp("runtimes")
     options = {"vocab_size": VOCABULARY, "model_type": "bpe", "byte_fallback": True, "minloglevel": 2}
     sentencepiece.SentencePieceTrainer.train(input=ROOT / "LICENSE", model_prefix=root / "tokenizer", **options)
     made = {}
     for name, (family, settings) in CASES.items():
-        special = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
-        dense = tiny_model(family, vocab_size=VOCABULARY, **special, **settings)
+        # llama.cpp takes any SentencePiece model for Mixtral. For Qwen it needs a byte-level tokenizer that it knows.
+        tokenizer = LlamaTokenizer.from_pretrained(root) if family == "llama" else AutoTokenizer.from_pretrained(KNOWN)
+        special = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}
+        dense = tiny_model(family, vocab_size=len(tokenizer), **special, **settings)
         model = perturb(convert_to_moe(dense, MoEConfig(num_experts=4, normalize_top_k=family != "qwen2")), std=0.15)
         model.save_pretrained(root / name / "moe")
-        LlamaTokenizer.from_pretrained(root).save_pretrained(root / name / "moe")
-        (root / name / "moe/tokenizer.model").write_bytes((root / "tokenizer.model").read_bytes())
+        tokenizer.save_pretrained(root / name / "moe")
+        if family == "llama":
+            shutil.copy(root / "tokenizer.model", root / name / "moe")
         main(["export", str(root / name / "moe"), str(root / name / "stock")])
         made[name] = model, root / name / "stock"
     return made
@@ -108,13 +113,17 @@ def test_llama_cpp_gives_the_same_greedy_tokens(exports, name):
     script, gguf = os.path.join(os.environ["LLAMA_CPP"], "convert_hf_to_gguf.py"), folder / "model.gguf"
     subprocess.run([sys.executable, script, folder, "--outfile", gguf, "--outtype", "f32"], check=True)
     ids = random_ids(1, 8) + 3
-    ours = model.generate(ids, do_sample=False, min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS)[0, 8:].tolist()
+    lone_bytes = list(range(3, 259))  # the server fails an answer that is not text
+    length = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
+    ours = model.generate(ids, do_sample=False, suppress_tokens=lone_bytes, **length)[0, 8:].tolist()
     assert len(set(ours)) > 3, "a model that repeats itself would prove little"
 
     exact = ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off", "--threads", "1"]
     with serving("llama-server", "--model", gguf, *exact) as url:
         request = {"prompt": ids[0].tolist(), "n_predict": NEW_TOKENS, "temperature": 0, "ignore_eos": True}
-        assert requests.post(f"{url}/completion", json=request | {"return_tokens": True}).json()["tokens"] == ours
+        request |= {"logit_bias": [[token, False] for token in lone_bytes], "return_tokens": True}
+        answer = requests.post(f"{url}/completion", json=request).json()
+    assert answer.get("tokens") == ours, answer
 
 
 def test_transformers_serve_answers(tmp_path):
