@@ -178,11 +178,16 @@ def drop_the_experts(path):
     save_file({key: value for key, value in load_file(path).items() if ".experts." not in key}, path)
 
 
+def diverge(path):
+    save_file({key: value * torch.nan for key, value in load_file(path).items()}, path)
+
+
 @pytest.mark.parametrize(
     ("damage", "file", "message"),
     [
         (cut, "model.safetensors", "model.safetensors .* cut short"),
         (drop_the_experts, "model.safetensors", "lacks 8 of the model's weights, such as .*experts"),
+        (diverge, "model.safetensors", "holds NaN"),
         (cut, "optimizer.pt", "optimizer.pt .* cut short"),
         (Path.unlink, "scheduler.pt", "lacks the state"),
     ],

@@ -47,7 +47,7 @@ def read_state(checkpoint: Path) -> TrainerState:
 
 
 def find_damage(checkpoint: Path, expected: Shapes) -> str | None:
-    """What is wrong with a complete `checkpoint`, in words, or None. This reads no weight.
+    """What is wrong with a complete `checkpoint`, in words, or None. This holds one weight at a time.
 
     Trainer would stop with a traceback, or pass over a missing weight or a missing optimiser without a word.
 
@@ -72,7 +72,10 @@ def find_damage(checkpoint: Path, expected: Shapes) -> str | None:
                 return f"{name} has no .metadata"
             elif re.fullmatch(r"(adapter_)?model[^/]*\.safetensors", name):
                 with safe_open(file, "pt") as weights:
-                    shapes |= {key: tuple(weights.get_slice(key).get_shape()) for key in weights.keys()}  # noqa: SIM118
+                    for key in weights.offset_keys():
+                        shapes[key] = tuple((weight := weights.get_tensor(key)).shape)
+                        if weight.isnan().any():  # the first release saved on after a run had diverged
+                            return f"{key} holds NaN"
             elif name in ("optimizer.pt", "scheduler.pt", "scaler.pt", "rng_state.pth") or _is_rank_state(file):
                 with safe_globals():
                     load_data(file)
