@@ -17,8 +17,11 @@ test: $(VENV)/.installed-dev
 test-kills: $(VENV)/.installed-dev
 	KILL_SEEDS=100 OMP_NUM_THREADS=1 $(BIN)/pytest tests/runs/test_kills.py
 
+# Only our kernels are checked. cuda-bindings asks the driver for functions that it may lack, which is no error.
+MEMCHECK := compute-sanitizer --tool memcheck --kernel-name kns=hf_moe --report-api-errors no --error-exitcode 1
 test-gpu: $(VENV)/.installed-dev
-	$(BIN)/pytest -m gpu --require-gpu
+	$(BIN)/pytest -m "gpu or multi_gpu" --require-gpu
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(MEMCHECK) $(BIN)/pytest tests/kernels -m sanitize --require-gpu
 
 # The checks that are too long for CI, or need other programs.
 .PHONY: test-types test-runtimes test-lowest

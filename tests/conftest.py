@@ -6,7 +6,7 @@ import pytest
 import torch
 
 ROOT = Path(__file__).parent.parent
-GPUS_NEEDED = {"gpu": 1, "multi_gpu": 2}
+GPU_MARKS = ("gpu", "multi_gpu")
 
 
 def pytest_addoption(parser):
@@ -27,16 +27,19 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
-    for mark, needed in GPUS_NEEDED.items():
-        if item.get_closest_marker(mark) and torch.cuda.device_count() < needed:
-            give_up = pytest.fail if item.config.getoption("--require-gpu") else pytest.skip
-            give_up(f"needs {needed} CUDA device(s)")
+    if _needs_gpu(item) and not torch.cuda.device_count():
+        give_up = pytest.fail if item.config.getoption("--require-gpu") else pytest.skip
+        give_up("needs a CUDA device")
+
+
+def _needs_gpu(item):
+    return any(map(item.get_closest_marker, GPU_MARKS))
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    return report if any(map(item.get_closest_marker, GPUS_NEEDED)) else _fail_if_skipped(report, item.config)
+    return report if _needs_gpu(item) else _fail_if_skipped(report, item.config)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -74,6 +74,16 @@ def test_packed(anywhere, format, kind, tokens):
     check(make(anywhere, BF16, tokens, hidden=320, **KINDS[kind]).pack(format).adapt(), BF16, SLACK)
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("tokens", [3, 300])
+@pytest.mark.parametrize(
+    ("format", "kind"), [(None, "gpt-oss"), ("nf4", "swiglu"), ("mxfp4", "gpt-oss"), ("fp8", "swiglu")]
+)
+def test_partial_tiles_in_each_format(gpu, format, kind, tokens):
+    case = make(gpu, BF16, tokens, hidden=320, **KINDS[kind])
+    check(case.pack(format).adapt() if format else lora(case), BF16, SLACK)
+
+
 @formats
 @pytest.mark.parametrize("dtype", [FP16, FP32], ids=str)
 def test_packed_in_other_dtypes(anywhere, format, dtype):

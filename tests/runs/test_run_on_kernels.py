@@ -36,5 +36,5 @@ def test_a_recipe_runs_on_our_kernels_and_follows_the_pytorch_path(family, tmp_p
 
     assert ours[-1] < ours[0] - 1.5
     assert ours == pytest.approx(plain, rel=CURVE_TOLERANCE)
-    assert any(name.endswith(("_sm90", "_sm80")) for name in launched)  # the experts' products, not just the router
+    assert launched & {"hf_moe_sm90_up", "hf_moe_sm80_up"}  # the experts' products, not just the router
     assert not launched_by_plain

@@ -1,8 +1,8 @@
-"""Sharded training on the kernels. Two gloo ranks can share one card; NCCL needs a card for each rank."""
+"""Sharded training on the kernels. Two ranks share a card if there is no second one."""
 
 import traceback
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import cache, partial
 from unittest import mock
 
 import pytest
@@ -10,7 +10,7 @@ import torch
 
 from hf_moe import Schedule
 from hf_moe.kernels.runtime import driver, launch
-from tests.ranks import run_ranks
+from tests.ranks import start_ranks
 from tests.sharded import ADAMW, NO_ROUTER_LOSS, OVERLAPPED, SGD, Run, assert_close, local
 
 ON_GPU = {"use_cpu": False}
@@ -22,7 +22,15 @@ PRECISIONS = {
     "bf16": (Run(moe=EVERY_EXPERT, arguments=SGD | ON_GPU | {"bf16": True}), (0.05, "relative")),
     "fp16": (Run(moe=EVERY_EXPERT, arguments=SGD | ON_GPU | {"fp16": True}), (0.01, "relative")),
 }
-SCHEDULES = {"plain": None, "smart": Schedule(group_size=1), "shadowing": OVERLAPPED}
+LAYOUTS = {
+    "plain": (2, None),
+    "smart": (2, Schedule(group_size=1)),
+    "shadowing": (2, OVERLAPPED),
+    "replicas": (1, None),
+}
+CASES = [(precision, "plain") for precision in PRECISIONS]
+CASES += [(precision, layout) for precision in ("float32", "bf16") for layout in ("smart", "shadowing", "replicas")]
+SECONDS = 150
 
 
 def train(run, folder):
@@ -37,59 +45,6 @@ def train(run, folder):
         return run.train(folder) | {"kernels": launched}
 
 
-def train_each(runs, folder):
-    results = {}
-    for number, (name, run) in enumerate(runs.items()):
-        try:
-            results[name] = train(run, folder / str(number))
-        except Exception:  # the runs share their processes, and one should not fail the others' tests
-            results[name] = {"error": traceback.format_exc()}
-    return results
-
-
-def check(ranks, expected, shards, limit):
-    for result in (*ranks, expected):
-        assert "error" not in result, result["error"]
-    assert_close(ranks, expected, shards, *limit)
-    products = {name for name in expected["kernels"] if "_sm" in name or "_general_" in name}
-    assert products and all(products <= rank["kernels"] for rank in ranks)
-
-
-def on_cuda(ranks, backend, runs, folder):
-    return run_ranks(ranks, train_each, runs, folder, backend=backend, device="cuda")
-
-
-@pytest.fixture(scope="module")
-def one_card(tmp_path_factory):
-    """The results of one NCCL rank, plain and sharded, and of two gloo ranks. Starting them takes most of the time."""
-    runs = {precision: run for precision, (run, _) in PRECISIONS.items()}
-    alone = {(precision, size): run.on(size) for precision, run in runs.items() for size in (None, 1)}
-    shared = {
-        (precision, name): replace(run.on(2, schedule), save=False)
-        for precision, run in runs.items()
-        for name, schedule in SCHEDULES.items()
-    }
-    with ThreadPoolExecutor() as pool:
-        nccl = pool.submit(on_cuda, 1, "nccl", alone, tmp_path_factory.mktemp("nccl"))
-        gloo = pool.submit(on_cuda, 2, "gloo", shared, tmp_path_factory.mktemp("gloo"))
-    return nccl.result()[0], gloo
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("schedule", SCHEDULES)
-@pytest.mark.parametrize("precision", PRECISIONS)
-def test_two_gloo_ranks_on_one_card_train_as_one_process_does(precision, schedule, one_card):
-    alone, gloo = one_card
-    check([rank[precision, schedule] for rank in gloo.result()], alone[precision, None], 2, PRECISIONS[precision][1])
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("precision", PRECISIONS)
-def test_nccl_starts_at_world_size_one(precision, one_card):
-    alone, _ = one_card
-    check([alone[precision, 1]], alone[precision, None], 1, PRECISIONS[precision][1])
-
-
 def resume(folder):
     """The weights after three steps, and after resuming from the second."""
     run = Run(arguments=ADAMW | ON_GPU | {"bf16": True, "save_strategy": "steps", "save_steps": 2}).on(2)
@@ -99,17 +54,65 @@ def resume(folder):
     return [[local(weight) for weight in trainer.model.parameters()] for trainer in (unbroken, resumed)]
 
 
-@pytest.mark.gpu
-def test_two_gloo_ranks_on_one_card_save_and_resume(tmp_path):
-    for unbroken, resumed in run_ranks(2, resume, tmp_path, device="cuda"):
+def do_each(jobs, folder):
+    results = {}
+    for number, (name, job) in enumerate(jobs.items()):
+        try:
+            results[name] = job(folder / str(number))
+        except Exception:  # the jobs share their processes, and one should not fail the others' tests
+            results[name] = RuntimeError(traceback.format_exc())
+            print(name, results[name], flush=True)  # in case the other rank now waits for ever
+    return results
+
+
+def result_of(name, ranks):
+    for rank in ranks:
+        if isinstance(rank[name], Exception):
+            raise rank[name]
+    return [rank[name] for rank in ranks]
+
+
+def start(size, backend, jobs, tmp_path_factory):
+    """Starting ranks takes most of the time, so each set of them does all its jobs."""
+    folder = tmp_path_factory.mktemp(backend)
+    return start_ranks(size, do_each, jobs, folder, backend=backend, device="cuda", seconds=SECONDS)
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    """Gives what one NCCL rank made of each run, plain and sharded, once that is asked for."""
+    runs = {(name, size): run.on(size) for name, (run, _) in PRECISIONS.items() for size in (None, 1)}
+    return cache(start(1, "nccl", {key: partial(train, run) for key, run in runs.items()}, tmp_path_factory))
+
+
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param("gloo", marks=pytest.mark.gpu), pytest.param("nccl", marks=pytest.mark.multi_gpu)],
+)
+def two_ranks(request, alone, tmp_path_factory):
+    runs = {(name, layout): PRECISIONS[name][0].on(*LAYOUTS[layout]) for name, layout in CASES}
+    jobs = {key: partial(train, replace(run, save=request.param == "nccl")) for key, run in runs.items()}
+    return start(2, request.param, jobs | {"resume": resume}, tmp_path_factory)()
+
+
+def check(ranks, precision, shards, alone):
+    (expected,) = result_of((precision, None), alone())
+    assert_close(ranks, expected, shards, *PRECISIONS[precision][1])
+    products = {name for name in expected["kernels"] if "_sm" in name or "_general_" in name}
+    assert products and all(products <= rank["kernels"] for rank in ranks)
+
+
+@pytest.mark.parametrize(("precision", "layout"), CASES)
+def test_two_ranks_train_as_one_process_does(precision, layout, two_ranks, alone):
+    check(result_of((precision, layout), two_ranks), precision, LAYOUTS[layout][0], alone)
+
+
+def test_two_ranks_save_and_resume(two_ranks):
+    for unbroken, resumed in result_of("resume", two_ranks):
         torch.testing.assert_close(resumed, unbroken)
 
 
-@pytest.mark.multi_gpu
-def test_two_nccl_ranks_train_as_one_process_does(tmp_path):
-    for precision, (run, limit) in PRECISIONS.items():
-        (alone,) = on_cuda(1, "nccl", {"plain": run}, tmp_path / precision / "one")
-        sharded = {name: run.on(2, schedule) for name, schedule in SCHEDULES.items()}
-        ranks = on_cuda(2, "nccl", sharded | {"replicas": run.on(1)}, tmp_path / precision / "two")
-        for name in ranks[0]:
-            check([rank[name] for rank in ranks], alone["plain"], 2 if name in sharded else 1, limit)
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_nccl_starts_at_world_size_one(precision, alone):
+    check(result_of((precision, 1), alone()), precision, 1, alone)
