@@ -12,6 +12,7 @@ casts those along with a model, or trains them.
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -34,7 +35,7 @@ def pack(weight: Tensor, format: str) -> Packed:
     """Round `weight` (E, out, in), one expert at a time. A meta tensor gives the shapes."""
     check_width(weight.shape[2], format)
     encode, weight = FORMATS[format].encode, weight.detach()
-    packed = Packed(*(part.new_empty((len(weight), *part.shape)) for part in encode(weight[0].float())))
+    packed = Packed(*(part.new_empty((len(weight), *part.shape)) for part in encode(weight[0].float().contiguous())))
     for expert in range(0 if weight.is_meta else len(weight)):
         packed.codes[expert], packed.scales[expert] = encode(weight[expert].float().contiguous())
     return packed
@@ -76,13 +77,18 @@ def scales_shape(format: str, shape: tuple[int, ...]) -> tuple[int, int, int]:
     return shape[0], -(-shape[1] // down), -(-shape[2] // across)
 
 
+@cache  # a copy from the host could not be part of a CUDA graph
+def _table(values: tuple[float, ...], device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32, device=device)
+
+
 def _nearest(x: Tensor, values: tuple[float, ...], right: bool = False) -> Tensor:
-    table = x.new_tensor(values)
+    table = _table(values, x.device)
     return torch.bucketize(x, (table[1:] + table[:-1]) / 2, out_int32=True, right=right).to(torch.uint8)
 
 
 def _scaled(values: tuple[float, ...], first: Tensor, second: Tensor, scales: Tensor) -> Tensor:
-    numbers = scales.new_tensor(values)[torch.stack([first, second], dim=-1).int()]
+    numbers = _table(values, scales.device)[torch.stack([first, second], dim=-1).int()]
     return (numbers.view(*scales.shape, -1) * scales[..., None]).flatten(1)
 
 

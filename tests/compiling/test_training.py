@@ -38,6 +38,7 @@ def pair(name, device, format=None, checkpointing=True):
     model = adapt(
         quantize_experts(model, format) if format else model, target_modules=[] if name == "gpt2" else ["q_proj"]
     )
+    model.enable_input_require_grads()  # or the first block would differ from the others
     if checkpointing:
         model.gradient_checkpointing_enable()
     model = prepare_moe(model.to(device).train(), load_balancing_coef=0.5)
