@@ -94,9 +94,14 @@ def as_text(value: Any) -> str:
     text = "" if value is None else str(value)
     if len(text) > MAX_CHARACTERS:
         raise ValueError(TOO_LONG)
-    if not text.isascii() and (half := re.search("[\ud800-\udfff]", text)):
-        raise ValueError(f"{half[0]!a} is half of a character, cut off from the rest. Remove it.")
+    if half := find_half(text):
+        raise ValueError(f"{half!a} is half of a character, cut off from the rest. Remove it.")
     return unicodedata.normalize("NFC", text)
+
+
+def find_half(text: str) -> str | None:
+    """The first lone surrogate in `text`. No tokenizer takes one."""
+    return half[0] if not text.isascii() and (half := re.search("[\ud800-\udfff]", text)) else None
 
 
 def passages(blocks: Iterable[str]) -> Iterator[Document]:

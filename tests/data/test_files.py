@@ -14,6 +14,7 @@ from hf_moe.data.columns import Columns
 from hf_moe.data.files import read_file
 from hf_moe.data.records import Chat, Completion
 from hf_moe.data.sources import read_texts
+from tests.data.chats import answer, call, chat_tokenizer, tokenized, user, write_rows
 
 TEXTS = ["Hello, world", 'Café is "open"; come', "two\nlines", "NA", "007", "力枫 ✅"]
 ROWS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
@@ -156,6 +157,22 @@ def test_a_bad_file_is_refused_with_its_name_and_the_cause(tmp_path, name):
     content, message = BAD[name]
     with pytest.raises(ValueError, match=f"{name}.*{message}"):
         read(tmp_path, name, content)
+
+
+@pytest.mark.parametrize("dump", [json.dumps, lambda rows: "\n".join(map(json.dumps, rows))], ids=["array", "lines"])
+def test_half_a_character_does_no_harm_in_a_column_that_is_not_used(tmp_path, dump):
+    """The lines are long, so the parser's pieces of them end at every place in an escape."""
+    chance = random.Random(0)
+    whole, halves = ["😀", "é", "a", "\\", "\\ud83d", "\n"], ["\ud83d", "\ude00"]
+    texts = ["<" + "".join(chance.choices(whole, k=20_000)) + ">" for _ in range(20)]
+    rows = [{"title": "".join(chance.choices(whole + halves, k=20_000)), "text": text} for text in texts]
+    assert read(tmp_path, "a.json", dump(rows)) == texts
+
+
+def test_half_a_character_is_refused_wherever_a_template_would_write_it(tmp_path):
+    row = {"messages": [user("When?"), answer("", tool_calls=[call({"pier": "north \ud83d"})])]}
+    with pytest.raises(ValueError, match=r"a.jsonl, line 1: .*'\\ud83d', half of a character"):
+        tokenized(write_rows(tmp_path / "a.jsonl", row), chat_tokenizer())
 
 
 def test_a_named_encoding_and_named_columns(tmp_path):

@@ -20,7 +20,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from hf_moe.data.chats.messages import REASONING
 from hf_moe.data.chats.turns import MARK, Turns
-from hf_moe.data.records import Chat, Message
+from hf_moe.data.records import Chat, Message, find_half
 
 logger = logging.getLogger(__name__)
 
@@ -107,6 +107,8 @@ class ChatTemplate:
             )
         except (jinja2.TemplateError, TypeError, RecursionError) as error:
             raise ValueError(f"refuses {messages!r:.120}: {error}") from None
+        if half := find_half(texts[0]):
+            raise ValueError(f"is given {half!a}, half of a character. Remove it.")
         return texts[0], spans[0] if marks else []
 
     def _probe(self, source: str, options: str) -> Turns:

@@ -23,6 +23,12 @@ logger = logging.getLogger(__name__)
 _STRAY_BOM = re.compile(r"\ufeff(?<![^]}]\ufeff)(?=[{[\s])")  # between the records of files that were joined with `cat`
 _LONGEST_HELD = 2_000_000  # characters of rows inside an object, before it is taken for their wrapper
 
+# The parser refuses half of a surrogate pair, as a text that was cut inside an emoji has it. In a column that is not
+# used it does no harm, so it goes through the parser behind a code point that Unicode reserves for such purposes.
+_MASK = "\ufdd0"
+_ESCAPE = re.compile(r"\\(?:\\|ud[89ab]..\\ud[c-f]|u(?P<half>d[89a-f][0-9a-f]{2}))", re.IGNORECASE)
+_WHOLE_ESCAPES = re.compile(r"(?:[^\\]++|(?=.{12})\\(?:ud[89ab]..\\ud[c-f]|.))*+", re.IGNORECASE)
+
 
 def read_json(file: TextIO, path: Path, columns: Columns) -> Iterator[tuple[int, Any]]:
     """Yield the items of an array, or values that follow one another, each with the line that it starts on."""
@@ -39,7 +45,7 @@ def read_json(file: TextIO, path: Path, columns: Columns) -> Iterator[tuple[int,
                     yield line, to_standard_types(item)
                 feed.start = None
     except (ValueError, OSError) as error:
-        cause = str(error).partition(" at index")[0].replace("UTF-16 surrogate", "surrogate, half of a character")
+        cause = str(error).partition(" at index")[0]
         advice = "The file was probably cut short" if "end of file" in cause.lower() else "Mend it"
         start = (feed.start or feed.place)[1].strip()[:40]
         problem = f"the record that starts {start!r} is not valid JSON: {cause}. {advice}."
@@ -87,6 +93,8 @@ class _Feed(io.TextIOBase):
         self.start: tuple[int, str] | None = None  # the place of the record being read
         self.characters = self.values = 0  # in that record
         self.failure: BaseException | None = None  # which the parser hands on as an OSError
+        self.held = ""  # the end of a piece of a long line, which may be a part of an escape
+        self.has_halves = False
 
     def open_record(self) -> int:
         self.start, self.characters, self.values = self.place, 0, 0
@@ -94,16 +102,22 @@ class _Feed(io.TextIOBase):
 
     def read(self, size: int = -1, /) -> str:  # type: ignore[override]
         try:
-            piece = _STRAY_BOM.sub(" ", self.file.readline(size))
+            piece = _STRAY_BOM.sub(" ", self.held + self.file.readline(size - len(self.held)))
         except BaseException as error:
             self.failure = error
             raise
+        whole = _WHOLE_ESCAPES.match(piece) if len(piece) == size > 12 and piece[-1] != "\n" else None
+        piece, self.held = (whole[0], piece[whole.end() :]) if whole else (piece, "")
         if piece:
             self.place = self.place[0] + self.place[1].endswith("\n"), piece
         self.characters += len(piece)
         if self.characters > MAX_CHARACTERS + size:
             raise self.fail(TOO_LONG)
-        return piece
+        return _ESCAPE.sub(self._mask, piece)
+
+    def _mask(self, escape: re.Match[str]) -> str:
+        self.has_halves |= bool(escape["half"])
+        return _MASK + escape["half"].lower() if escape["half"] else escape[0]
 
     def tokens(self) -> Iterator[tuple[int, Any]]:
         """The parser's tokens, less the commas, which people also leave between records and after the last."""
@@ -117,6 +131,8 @@ class _Feed(io.TextIOBase):
                     continue
                 if (depth := depth + (token in "[{") - (token in "]}")) > MAX_DEPTH:
                     raise self.fail(TOO_DEEP)
+            elif self.has_halves and kind == TokenType.STRING:
+                token = re.sub(f"{_MASK}(d[89a-f][0-9a-f]{{2}})", lambda half: chr(int(half[1], 16)), token)
             yield kind, token
 
     def fail(self, problem: str) -> BaseException:
