@@ -2,7 +2,8 @@
 
   hf-moe merge merged --expert plays-model plays.txt --expert maths-model problems.jsonl
 
-The routers are fitted to tell the experts' texts apart. A few thousand tokens of each are enough.
+The routers are fitted to tell the experts' texts apart. A few thousand tokens of each are enough. Chats are
+rendered by the tokenizer's template.
 """
 
 import argparse
@@ -53,7 +54,10 @@ def run(args: argparse.Namespace) -> None:
     config = moe_config(args, num_experts=len(args.expert))
     models = [os.path.expanduser(model) for model, *_ in args.expert]
     tokenizer, length = _common_tokenizer([args.base, *models] if args.base else models)
-    samples = [_rows(read_texts(*texts), texts[0], tokenizer, args.tokens, length) for _, *texts in args.expert]
+    samples = [
+        _rows(read_texts(data, field[0] if field else None, tokenizer), data, tokenizer, args.tokens, length)
+        for _, data, *field in args.expert
+    ]
 
     merged = merge_to_moe(models, samples, config, args.base, device=args.device)
     with model_folder(args.output_dir, args.overwrite) as folder:

@@ -33,6 +33,15 @@ def test_merges_an_adapter_and_a_fine_tune(base):
         main(["merge", "out", *EXPERTS])
 
 
+def test_a_chat_is_read_as_its_template_renders_it(tmp_path):
+    messages = [{"role": "user", "content": "abc"}, {"role": "assistant", "content": "cba"}]
+    rows = {"chat": {"messages": messages}, "text": {"text": "user: abc\nassistant: cba<eos>"}}
+    for name, row in rows.items():
+        (tmp_path / f"{name}.jsonl").write_text(json.dumps(row))
+        main(["merge", name, "--expert", "adapter", f"{name}.jsonl", *EXPERTS[3:], "--tokens", "64"])
+    assert (tmp_path / "chat/model.safetensors").read_bytes() == (tmp_path / "text/model.safetensors").read_bytes()
+
+
 def test_refuses_another_vocabulary(tmp_path):
     tokenizer = tiny_tokenizer()
     tokenizer.add_tokens(["<new>"])
