@@ -1,6 +1,9 @@
 import os
 import tempfile
+from contextlib import nullcontext
+from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -66,6 +69,14 @@ def data_dir(request):
     if not folder.is_dir():
         pytest.skip(f"no real text in {folder}; name its folder with --data-dir=FOLDER")
     return folder.resolve()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_kernel_from_the_hub():
+    """PEFT imports bitsandbytes, which on some CPUs asks the Hub for a kernel, and does without if that fails."""
+    refusal = patch("kernels.get_kernel", side_effect=OSError("tests take no kernel from the Hub"))
+    with refusal if find_spec("kernels") else nullcontext():
+        yield
 
 
 @pytest.fixture(autouse=True)
