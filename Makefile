@@ -36,7 +36,7 @@ test-runtimes: $(VENV)/.installed-dev
 
 # The lowest release that pyproject.toml allows of each dependency, but of torch, which TORCH sets.
 LOWEST := $(shell sed -En '/^dependencies/,/^]/{/"torch/d;s/^ *"([^>]*)>=([0-9.]*).*/\1==\2/p;}' pyproject.toml)
-LOWEST_TESTS ?= tests/test_hub.py tests/test_config.py tests/released tests/surgery tests/data tests/reports
+LOWEST_TESTS ?= tests/hub tests/test_config.py tests/released tests/surgery tests/data tests/reports
 test-lowest:
 	$(PYTHON) -m venv $(VENV)/lowest
 	$(VENV)/lowest/bin/pip install --quiet "$(TORCH)" $(LOWEST) markdown-it-py pytest --editable .

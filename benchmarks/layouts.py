@@ -26,8 +26,8 @@ from typing import Any
 import peft
 import torch
 import transformers
-from domains import read_domains
-from pretraining import Encode, encoder, pretrain, train
+from support.domains import read_domains
+from support.pretraining import Encode, encoder, pretrain, train
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
@@ -245,7 +245,7 @@ def plot(results: dict[str, Any], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=Path, help="the folder that domains.py reads")
+    parser.add_argument("data", type=Path, help="the folder that support/domains.py reads")
     parser.add_argument("--smoke", action="store_true", help="distilgpt2, two seeds, 49,152 tokens an arm")
     parser.add_argument("--arms", nargs="+", default=list(ARMS), choices=ARMS)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=["cuda", "cpu"])

@@ -8,7 +8,7 @@ import copy
 from pathlib import Path
 
 import torch
-from domains import read_domains
+from support.domains import read_domains
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
@@ -47,7 +47,7 @@ def report(name: str, model: PreTrainedModel, held_out: list[Tensor]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data_dir", type=Path, help="see domains.py")
+    parser.add_argument("data_dir", type=Path, help="see support/domains.py")
     parser.add_argument("work_dir", type=Path, help="keeps the fine-tunes, which a second run reuses")
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--steps", type=int, default=32, help=f"for each fine-tune, of {BATCH} x {LENGTH} tokens")

@@ -64,7 +64,7 @@ def moe_from_mlp(mlp: nn.Module, form: Form, config: MoEConfig, layer: int, expe
     dense = form.read(mlp)
     experts = range(config.num_experts) if experts is None else experts
     hidden_size, width = dense.down.shape
-    factory = {"device": "meta", "dtype": dense.down.dtype}
+    factory: dict[str, Any] = {"device": "meta", "dtype": dense.down.dtype}
     routed, shared = build_experts(
         config,
         hidden_size,

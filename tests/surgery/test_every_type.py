@@ -11,8 +11,8 @@ from hf_moe import MoEConfig, convert_to_moe
 from hf_moe.checkpoints.loading import load_moe
 from hf_moe.cli import main
 from tests.conftest import ROOT
-from tests.dense_models import VISION_LANGUAGE, dense_types, inputs, small_model
 from tests.helpers import perturb
+from tests.surgery.dense_models import VISION_LANGUAGE, dense_types, inputs, small_model
 
 # Fused gates, a residual inside the MLP, scales, another name for the MLP, no classifier head, and images.
 FEW_CONVERTED = ["phi3", "bloom", "falcon_h1", "lfm2", "cohere", "llava", "qwen3_vl"]

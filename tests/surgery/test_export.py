@@ -22,9 +22,9 @@ from hf_moe.cli import main
 from hf_moe.surgery.export import export_model
 from hf_moe.surgery.runtimes import pitfalls
 from hf_moe.surgery.stock_layouts import TARGETS
-from tests.dense_models import inputs, small_model
 from tests.helpers import HEADS, perturb, random_ids, relative_error, tiny_model, tiny_moe, tiny_tokenizer
 from tests.stock_models import tiny_stock
+from tests.surgery.dense_models import inputs, small_model
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
