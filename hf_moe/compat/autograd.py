@@ -1,8 +1,17 @@
-"""What PyTorch's autograd engine tells only through private names."""
+"""What PyTorch's autograd engine and modules tell only through private names."""
 
 from collections.abc import Callable
 
 import torch
+from torch.nn.modules import module as modules
+
+
+def is_bare(module: torch.nn.Module, kind: type) -> bool:
+    """Whether calling `module` does nothing but run the `forward` of this class: no subclass, hook or patch."""
+    own = module.__dict__
+    if type(module) is not kind or "forward" in own or own["_forward_hooks"] or own["_forward_pre_hooks"]:
+        return False
+    return not modules._global_forward_hooks and not modules._global_forward_pre_hooks
 
 
 def in_backward() -> bool:

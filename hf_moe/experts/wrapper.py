@@ -6,20 +6,26 @@ import torch
 from peft.tuners import lora
 from torch import Tensor
 
+from hf_moe.compat.autograd import is_bare
 from hf_moe.experts.stock import on_our_kernels
-from hf_moe.kernels import Adapter
+from hf_moe.kernels import Adapter, Gate
+from hf_moe.layers.projections import Adapters
 
 
 class ParamWrapper(lora.layer.ParamWrapper):
     """PEFT's own adds B A to the weight at every call. It tells its wrappers by their class's name, so that stays."""
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        active = [name for name in self.active_adapters if name in self.lora_A]
-        unusual = self.disable_adapters or self.merged or "adapter_names" in kwargs
-        if unusual or not active or not on_our_kernels(self.get_base_layer()):
+        if "adapter_names" in kwargs or not (own := self._fused_adapter()):
             return super().forward(x, *args, **kwargs)
-        kwargs["adapters"] = {**kwargs.get("adapters", {}), self.parameter_name: self._adapter(active)}
+        kwargs["adapters"] = kwargs.get("adapters", {}) | own
         return self.base_layer(x, *args, **kwargs)
+
+    def _run_behind(self, gate: Gate, x: Tensor, adapters: Adapters = None) -> tuple[Tensor, ...] | None:
+        run = getattr(self.base_layer, "_run_behind", None)
+        if run is None or not is_bare(self, ParamWrapper) or not (own := self._fused_adapter()):
+            return None
+        return run(gate, x, {**(adapters or {}), **own})
 
     def merge(self, *args: Any, **kwargs: Any) -> None:
         if not self.get_param().is_floating_point():
@@ -28,6 +34,13 @@ class ParamWrapper(lora.layer.ParamWrapper):
                 "Call hf_moe.dequantize_experts(model) first."
             )
         super().merge(*args, **kwargs)
+
+    def _fused_adapter(self) -> dict[str, Adapter]:
+        """By its weight's name. Empty where PEFT's own forward is to run."""
+        active = [name for name in self.active_adapters if name in self.lora_A]
+        if self.disable_adapters or self.merged or not active or not on_our_kernels(self.get_base_layer()):
+            return {}
+        return {self.parameter_name: self._adapter(active)}
 
     def _adapter(self, names: list[str]) -> Adapter:
         """Several adapters are one whose rank is the sum of theirs."""

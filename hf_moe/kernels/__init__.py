@@ -5,17 +5,18 @@ Shapes: T tokens, H model width, I expert width, E experts, k experts per token,
 
 from hf_moe.kernels.activations import ACTIVATIONS, Activation, activate
 from hf_moe.kernels.backend import use_kernels
-from hf_moe.kernels.ops.ffn import expert_ffn, feed_forward
+from hf_moe.kernels.ops.ffn import expert_ffn, feed_forward, route_and_feed_forward
 from hf_moe.kernels.ops.grouped import grouped_matmul
 from hf_moe.kernels.ops.permute import gather, scatter
 from hf_moe.kernels.ops.routing import check_index, drop_overflow, router_logits, softmax_top_k, sort_by_expert
 from hf_moe.kernels.runtime.compiler import set_kernel_cache
-from hf_moe.kernels.types import Adapter, Packed, Plan, Projection, RouterTotals
+from hf_moe.kernels.types import Adapter, Gate, Packed, Plan, Projection, RouterTotals
 
 __all__ = [
     "ACTIVATIONS",
     "Activation",
     "Adapter",
+    "Gate",
     "Packed",
     "Plan",
     "Projection",
@@ -27,6 +28,7 @@ __all__ = [
     "feed_forward",
     "gather",
     "grouped_matmul",
+    "route_and_feed_forward",
     "router_logits",
     "scatter",
     "set_kernel_cache",

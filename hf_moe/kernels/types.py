@@ -48,6 +48,16 @@ class Projection(NamedTuple):
         return [*stored, bias, *((None, None) if adapter is None else (adapter.a, adapter.b))]
 
 
+class Gate(NamedTuple):
+    """A router that is no more than a linear map, a softmax and its top k."""
+
+    weight: Tensor
+    """(E, H)"""
+    bias: Tensor | None
+    top_k: int
+    normalize: bool
+
+
 class Plan(NamedTuple):
     """The R = T * k assignments, sorted by expert and then by token. Skipped ones come last. All int32."""
 

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from hf_moe.compat.autograd import is_bare
 from hf_moe.config import check_integer
-from hf_moe.kernels import ACTIVATIONS, Activation, activate, feed_forward
+from hf_moe.kernels import ACTIVATIONS, Activation, Gate, activate, feed_forward, route_and_feed_forward
 from hf_moe.layers.experts import Experts
 from hf_moe.layers.projections import Adapters, projections, traced
 
@@ -151,6 +152,13 @@ class FeedForwardExperts(_FeedForwardWeights, Experts):
     def forward(self, x: Tensor, index: Tensor, weights: Tensor, adapters: Adapters = None) -> Tensor:
         up, down = projections(self, adapters)
         return feed_forward(x, index, weights, up, down, self.kernel_activation)
+
+    def _run_behind(self, gate: Gate, x: Tensor, adapters: Adapters = None) -> tuple[Tensor, ...] | None:
+        """See `route_and_feed_forward`."""
+        if not is_bare(self, FeedForwardExperts):
+            return None
+        up, down = projections(self, adapters)
+        return route_and_feed_forward(x, gate, up, down, self.kernel_activation)
 
     def extra_repr(self) -> str:
         return f"num_experts={self.num_experts}, {super().extra_repr()}"

@@ -12,6 +12,7 @@ from hf_moe.layers.experts import Experts, ModuleExperts
 from hf_moe.layers.recompute import GradientRelay, recomputing
 from hf_moe.layers.routing import Router, Routing, Tap, adapt, check_num_experts
 from hf_moe.layers.steps import call_after_steps
+from hf_moe.layers.top_k import TopKRouter
 from hf_moe.parallel import Exchange, Schedule
 
 
@@ -91,13 +92,7 @@ class MoELayer(nn.Module):
         elif recomputing() and self._last is not None:  # under a checkpoint that is not the model's own
             mask = self._last.mask
 
-        routing, num_experts = self._route(tokens, mask)
-        experts = self.experts
-        if self.exchange is None:
-            check_num_experts(num_experts, experts.num_experts)
-            y = experts(tokens, routing.index, routing.weights)
-        else:
-            y = self.exchange(experts, tokens, routing.index, routing.weights, num_experts)
+        y, routing = self._in_one_call(tokens, mask) or self._in_steps(tokens, mask)
         y = self.scale_routed(y)
         if self.shared_expert is not None:
             y = y + self.shared_expert(tokens)
@@ -109,6 +104,23 @@ class MoELayer(nn.Module):
         else:
             self.record(routing, torch.is_grad_enabled())
         return y.reshape(*leading, y.shape[-1])
+
+    def _in_steps(self, tokens: Tensor, mask: Tensor | None) -> tuple[Tensor, Routing]:
+        (routing, num_experts), experts = self._route(tokens, mask), self.experts
+        if self.exchange is not None:
+            return self.exchange(experts, tokens, routing.index, routing.weights, num_experts), routing
+        check_num_experts(num_experts, experts.num_experts)
+        return experts(tokens, routing.index, routing.weights), routing
+
+    def _in_one_call(self, tokens: Tensor, mask: Tensor | None) -> tuple[Tensor, Routing] | None:
+        """The same, where nobody could tell the difference. In generation each call takes longer than its kernels."""
+        if torch.is_grad_enabled() or mask is not None or self._tap is not None or self.exchange is not None:
+            return None
+        router, run = self.router, getattr(self.experts, "_run_behind", None)
+        if run is None or not isinstance(router, TopKRouter) or (gate := router._as_gate()) is None:
+            return None
+        results = run(gate, tokens)
+        return results and (results[0], Routing(*results[1:]))
 
     def _route(self, tokens: Tensor, mask: Tensor | None) -> tuple[Routing, int]:
         router, tap = self.router, self._tap

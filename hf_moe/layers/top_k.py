@@ -6,8 +6,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from hf_moe.compat.autograd import is_bare
 from hf_moe.config import check_choice, check_integer, check_number, check_top_k
-from hf_moe.kernels import RouterTotals, drop_overflow, router_logits, softmax_top_k
+from hf_moe.kernels import Gate, RouterTotals, drop_overflow, router_logits, softmax_top_k
 from hf_moe.layers.recompute import recomputing
 from hf_moe.layers.routing import Router, Routing, Tap
 from hf_moe.layers.steps import call_after_steps, sum_over_ranks
@@ -90,6 +91,13 @@ class TopKRouter(Router):
         if self.jitter and self.training:
             x = x * torch.empty_like(x, dtype=torch.float32).uniform_(1 - self.jitter, 1 + self.jitter)
         return router_logits(x, self.weight, self.bias)
+
+    def _as_gate(self) -> Gate | None:
+        """This router as the kernels can run it, if it does nothing but choose the most probable experts."""
+        limited = self.capacity_factor or self.eval_capacity_factor
+        if limited or self.bias_update_rate or (self.jitter and self.training) or not is_bare(self, TopKRouter):
+            return None
+        return Gate(self.weight, self.bias, self.top_k, self.normalize)
 
     def _as_at_first(self, logits: Tensor) -> Tensor:
         """Give recomputed `logits` their first values, so that near ties fall the same way. Their gradient stays."""

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from hf_moe.kernels.cuda import rows
+from hf_moe.kernels.cuda import routing, rows
 from hf_moe.kernels.cuda.ffn import Settings
 from hf_moe.kernels.cuda.projections import Parts, factor_strides
 from hf_moe.kernels.runtime.driver import Geometry
@@ -16,6 +16,24 @@ _THREADS, _COLUMNS, _GROUP = 256, 16, 16
 def suits(tokens: int, k: int, num_experts: int) -> bool:
     """Whether the kernel can take this many assignments, and will seldom have to read an expert twice."""
     return tokens * k <= _THREADS and (tokens <= _GROUP or tokens * k <= _GROUP // 2 * num_experts)
+
+
+def route_and_forward(
+    settings: Settings,
+    x: Buffer,
+    gate: Buffer,
+    gate_bias: Buffer | None,
+    normalize: bool,
+    out: Buffer,
+    index: Buffer,
+    weights: Buffer,
+    totals: Buffer,
+    *parts: Any,
+) -> Launches:
+    logits = x.new(len(x), len(gate), dtype=torch.float32)
+    yield from routing.project(x, gate, gate_bias, logits)
+    yield from routing.choose(logits, None, index, weights, totals, normalize)
+    yield from forward(settings, x, index, weights, out, *parts)
 
 
 def forward(settings: Settings, x: Buffer, index: Buffer, weights: Buffer, out: Buffer, *parts: Any) -> Launches:

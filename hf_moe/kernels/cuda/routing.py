@@ -84,11 +84,11 @@ def rank(
 
 
 def logits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    submit(_logits, x, weight, bias, out := x.new_empty((x.shape[0], weight.shape[0]), dtype=torch.float32))
+    submit(project, x, weight, bias, out := x.new_empty((x.shape[0], weight.shape[0]), dtype=torch.float32))
     return out
 
 
-def _logits(x: Buffer, weight: Buffer, bias: Buffer | None, out: Buffer) -> Launches:
+def project(x: Buffer, weight: Buffer, bias: Buffer | None, out: Buffer) -> Launches:
     kernel, geometry = instance("Logits", x.dtype, weight.dtype), Geometry(ceil_div(out.size, 4), 128)
     sizes = {"tokens": len(x), "experts": len(weight), "width": x.shape[1]}
     return launch("router.cuh", kernel, geometry, x=x, weight=weight, bias=bias, out=out, **sizes)
@@ -97,28 +97,27 @@ def _logits(x: Buffer, weight: Buffer, bias: Buffer | None, out: Buffer) -> Laun
 def top_k(logits: Tensor, k: int, normalize: bool, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     tokens, num_experts = logits.shape
     width = 2 * num_experts + 3
-    warps = min(16, _SHARED_WORDS // width)
+    warps = _warps(width)
     blocks = 1 if tokens <= 4 * warps else min(ceil_div(tokens, warps), 256)
     index, weights = logits.new_empty((tokens, k), dtype=torch.int64), logits.new_empty((tokens, k))
     totals = logits.new_empty(width if blocks == 1 else (blocks, width))
-    submit(_top_k, logits, mask, index, weights, totals, normalize, blocks, warps)
+    submit(choose, logits, mask, index, weights, totals, normalize)
     return index, weights, totals if blocks == 1 else totals.sum(0)
 
 
-def _top_k(
-    logits: Buffer,
-    mask: Buffer | None,
-    index: Buffer,
-    weights: Buffer,
-    totals: Buffer,
-    normalize: bool,
-    blocks: int,
-    warps: int,
+def _warps(totals: int) -> int:
+    return min(16, _SHARED_WORDS // totals)
+
+
+def choose(
+    logits: Buffer, mask: Buffer | None, index: Buffer, weights: Buffer, totals: Buffer, normalize: bool
 ) -> Launches:
+    """One block for each row of `totals`."""
+    width = totals.shape[-1]
     return launch(
         "router.cuh",
         "TopK",
-        Geometry(blocks, 32 * warps, shared_bytes=4 * warps * totals.shape[-1]),
+        Geometry(totals.size // width, 32 * _warps(width), shared_bytes=4 * _warps(width) * width),
         logits=logits, mask=mask, index=index, weights=weights, totals=totals,
         tokens=len(logits), experts=logits.shape[1], top_k=index.shape[1], normalize=normalize,
     )  # fmt: skip

@@ -6,23 +6,24 @@ import torch
 from torch import Tensor
 
 from hf_moe.kernels.activations import Activation, activate, formula_of
-from hf_moe.kernels.backend import FLOATS, HALF, backend_for
+from hf_moe.kernels.backend import FLOATS, HALF, backend_for, compute_dtype
 from hf_moe.kernels.cuda.ffn import Settings
-from hf_moe.kernels.ops import fused
+from hf_moe.kernels.ops import few_tokens, fused
 from hf_moe.kernels.ops.autograd import opaque
 from hf_moe.kernels.ops.checks import (
     check_activation,
     check_assignments,
     check_axes,
+    check_num_experts,
     check_projection,
     check_shape,
     common_dtype,
 )
 from hf_moe.kernels.ops.grouped import grouped_matmul
 from hf_moe.kernels.ops.permute import gather, scatter
-from hf_moe.kernels.ops.routing import sort_by_expert
+from hf_moe.kernels.ops.routing import sort_by_expert, suits_logits_kernel
 from hf_moe.kernels.packing import unpack
-from hf_moe.kernels.types import Packed, Projection
+from hf_moe.kernels.types import Gate, Packed, Projection
 
 
 def feed_forward(
@@ -34,26 +35,40 @@ def feed_forward(
     which the gate comes first, or a function from the whole pre-activation to (rows, I). An index outside [0, E) is
     skipped. Follows autocast.
     """
-    _check(x, index, weights, up, down, activation)
-    plain = [t for t in (up.weight, up.bias, down.weight, down.bias) if isinstance(t, Tensor)]
-    backend, dtype = backend_for(x), common_dtype(x, *plain)
-    (tokens, k), (_, hidden, inner), num_experts = index.shape, down.weight.shape, down.num_experts
-    formula = formula_of(activation, up.weight.shape[1] > inner)
-    if (
-        backend != "torch"
-        and tokens
-        and formula
-        and not why_unfused(dtype, hidden, inner)
-        and _fits(up)
-        and _fits(down)
-    ):
-        up_scale, down_scale = (0.0 if p.adapter is None else float(p.adapter.scale) for p in (up, down))
-        settings = Settings(formula, dtype, backend, k, up_scale, down_scale)
-        return fused.run(settings, x, index, weights, up.tensors() + down.tensors(), num_experts)
+    _check_experts(x, up, down, activation)
+    check_assignments(index, down.num_experts)
+    check_shape("index", index, "(T, k)", (x.shape[0], index.shape[1]), x)
+    check_shape("weights", weights, "(T, k)", index.shape, x)
+    if settings := _fused_settings(x, index.shape[1], up, down, activation):
+        parts = up.tensors() + down.tensors()
+        x, index, weights = x.contiguous(), index.contiguous(), weights.float().contiguous()
+        if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weights, *parts)):
+            return fused.Fused.apply(settings, index, x, weights, *parts)
+        if few_tokens.suits(x.shape[0], settings.top_k, parts, down.num_experts):
+            return few_tokens.run(x, index, weights, parts, *settings)
+        return fused.run(settings, x, index, weights, parts)
 
-    plan = sort_by_expert(index, num_experts)
+    plan, dtype, inner = sort_by_expert(index, down.num_experts), compute_dtype(x), down.weight.shape[2]
     h = _project(scatter(x, plan), up, plan.offsets, dtype)
     return gather(_project(activate(h, activation, inner), down, plan.offsets, dtype), plan, weights).to(x.dtype)
+
+
+def route_and_feed_forward(
+    x: Tensor, gate: Gate, up: Projection, down: Projection, activation: Activation
+) -> tuple[Tensor, Tensor, Tensor, Tensor] | None:
+    """`router_logits`, `softmax_top_k` and `feed_forward` as one call, for generation, where the host sets the pace.
+
+    Returns the output and then `softmax_top_k`'s results; or None, unless the tokens are few and need no gradient.
+    """
+    if torch.compiler.is_compiling() or not suits_logits_kernel(x, gate.weight, gate.bias):
+        return None
+    _check_experts(x, up, down, activation)
+    num_experts, parts = down.num_experts, up.tensors() + down.tensors()
+    check_num_experts(num_experts)
+    if gate.weight.shape[0] != num_experts or not few_tokens.suits(x.shape[0], gate.top_k, parts, num_experts):
+        return None
+    settings = _fused_settings(x, gate.top_k, up, down, activation)
+    return settings and few_tokens.route_and_run(settings, x, gate, parts)
 
 
 def expert_ffn(
@@ -80,6 +95,17 @@ def why_unfused(dtype: torch.dtype, hidden: int, inner: int) -> str | None:
     return None
 
 
+def _fused_settings(x: Tensor, top_k: int, up: Projection, down: Projection, activation: Activation) -> Settings | None:
+    """What the fused kernels need to know of these experts, if they can run them."""
+    plain = [t for t in (up.weight, up.bias, down.weight, down.bias) if isinstance(t, Tensor)]
+    backend, dtype, (_, hidden, inner) = backend_for(x), common_dtype(x, *plain), down.weight.shape
+    formula = formula_of(activation, up.weight.shape[1] > inner)
+    if backend == "torch" or not x.shape[0] or not formula or why_unfused(dtype, hidden, inner):
+        return None
+    up_scale, down_scale = [0.0 if p.adapter is None else float(p.adapter.scale) for p in (up, down)]
+    return Settings(formula, dtype, backend, top_k, up_scale, down_scale) if _fits(up) and _fits(down) else None
+
+
 def _fits(projection: Projection) -> bool:
     """The fused kernels take no factor in float64, and have no gradient for a weight that the experts share."""
     weight, _, adapter = projection
@@ -89,15 +115,12 @@ def _fits(projection: Projection) -> bool:
     return adapter.a.dtype in FLOATS and adapter.b.dtype in FLOATS and not trains_shared
 
 
-def _check(x: Tensor, index: Tensor, weights: Tensor, up: Projection, down: Projection, activation: Activation) -> None:
+def _check_experts(x: Tensor, up: Projection, down: Projection, activation: Activation) -> None:
     check_axes("x", x, "(T, H)")
     check_axes("up", up.weight, "(E, I, H)")
     check_axes("down", down.weight, "(E, H, I)")
-    (tokens, hidden), num_experts, wide, inner = x.shape, down.num_experts, up.weight.shape[1], down.weight.shape[2]
-    check_assignments(index, num_experts)
+    hidden, num_experts, wide, inner = x.shape[1], down.num_experts, up.weight.shape[1], down.weight.shape[2]
     check_activation(activation, wide, inner)
-    check_shape("index", index, "(T, k)", (tokens, index.shape[1]), x)
-    check_shape("weights", weights, "(T, k)", index.shape, x)
     check_projection("up", up, "(E, I or 2I, H)", (num_experts, wide, hidden), x)
     check_projection("down", down, "(E, H, I)", (num_experts, hidden, inner), x)
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_moe.kernels.cuda import few_tokens, ffn, gemm, routing, tiles
+from hf_moe.kernels.cuda import ffn, gemm, routing, tiles
 from hf_moe.kernels.cuda.ffn import Settings
 from hf_moe.kernels.cuda.projections import padded_rank
 from hf_moe.kernels.ops.autograd import begin_backward, opaque, save
@@ -16,15 +16,8 @@ from hf_moe.kernels.runtime.launch import submit
 _UP, _UP_A, _DOWN, _DOWN_A = 0, 3, 5, 8
 
 
-def run(settings: Settings, x: Tensor, index: Tensor, weights: Tensor, parts: list[Any], num_experts: int) -> Tensor:
-    x, index, weights = x.contiguous(), index.contiguous(), weights.float().contiguous()
-    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weights, *parts)):
-        return _Fused.apply(settings, index, x, weights, *parts)
-    if (
-        few_tokens.suits(x.shape[0], settings.top_k, num_experts)
-        and parts[_UP].stride(2) == parts[_DOWN].stride(2) == 1
-    ):
-        return _few_tokens(x, index, weights, parts, *settings)
+def run(settings: Settings, x: Tensor, index: Tensor, weights: Tensor, parts: list[Any]) -> Tensor:
+    """The forward pass alone, which keeps nothing."""
     return _forward(x, index, weights, _readable(parts, settings.dtype), False, *settings)[0]
 
 
@@ -42,7 +35,7 @@ def _readable(parts: Sequence[Any], dtype: torch.dtype) -> list[Tensor | None]:
     return result
 
 
-class _Fused(torch.autograd.Function):
+class Fused(torch.autograd.Function):
     """Keeps x, the pre-activation, the routing and LoRA's narrow activations; under autocast also the cast weights."""
 
     @staticmethod
@@ -101,25 +94,6 @@ def _launch_backward(
     return _present(gradients)
 
 
-def _launch_few_tokens(
-    x: Tensor,
-    index: Tensor,
-    weights: Tensor,
-    parts: Sequence[Tensor | None],
-    formula: str,
-    dtype: torch.dtype,
-    backend: str,
-    top_k: int,
-    up_scale: float,
-    down_scale: float,
-) -> Tensor:
-    settings, out = Settings(formula, dtype, backend, top_k, up_scale, down_scale), torch.empty_like(x)
-    # It takes any dtype as it is, and B with any strides.
-    parts = [part if part is None or at % 5 == 4 else part.contiguous() for at, part in enumerate(parts)]
-    submit(few_tokens.forward, settings, x, index, weights, out, *parts)
-    return out
-
-
 def _gatherable(tokens: Tensor, parts: Sequence[Any], settings: Settings) -> Tensor:
     """The copy to sorted rows casts on its way, but a GEMM that gathers cannot."""
     if tokens.dtype == settings.dtype:
@@ -171,4 +145,3 @@ _backward = opaque(
     _launch_backward,
     lambda dy, x, parts, kept, wanted, *rest: _present(_empty_gradients(dy, parts, wanted, Settings(*rest).top_k)),
 )
-_few_tokens = opaque("ffn_few_tokens", _launch_few_tokens, lambda x, *_: torch.empty_like(x))

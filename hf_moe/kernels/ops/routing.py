@@ -17,12 +17,12 @@ _FEW_TOKENS = 64
 
 def router_logits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """A linear map in float32 or better, also under autocast, so that close scores stay distinct."""
-    if _suits_logits_kernel(x, weight, bias):
+    if suits_logits_kernel(x, weight, bias):
         return _logits(x.contiguous(), weight.contiguous(), bias if bias is None else bias.contiguous())
     return twins.router_logits(x, weight, bias)
 
 
-def _suits_logits_kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+def suits_logits_kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """The kernel is for generation. Anything else, a mistake too, is left to PyTorch."""
     if torch.is_grad_enabled() or x.ndim != 2 or backend_for(x) == "torch":
         return False
