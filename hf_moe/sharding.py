@@ -8,13 +8,15 @@ from torch import distributed
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from hf_moe.compat.fsdp import adopt_trainer, announce_fsdp, count_processes, join_processes, set_timeout
-from hf_moe.compat.models import switch_experts
+from hf_moe.compat.models import switch_experts, unwrap_compiled
 from hf_moe.compat.subclassing import load_after, lookalike
 from hf_moe.compat.trainer import MeetsTrainer
+from hf_moe.experts.lora import fuse_adapters
 from hf_moe.parallel import Schedule
 from hf_moe.parallel.mesh import MeshExchange, check_sizes, expert_mesh, keep_own_experts, stage_state_on_host
 from hf_moe.sites import StockSite, base_model_of, find_moe, require_moe
@@ -48,7 +50,8 @@ def shard_experts(
     other ranks' experts.
 
     Args:
-        model: A converted model or one of Transformers' own MoEs, bare or inside a `PeftModel`.
+        model: A converted model or one of Transformers' own MoEs, bare or inside a `PeftModel`. Its experts may be
+            packed, and may have LoRA on them.
         expert_parallel_size: Ranks in a group. It must divide the number of experts and the number of processes.
         schedule: How a group's ranks exchange tokens. None sends them all at once.
     """
@@ -121,9 +124,29 @@ def distribute(model: PreTrainedModel, sharding: Sharding) -> None:
     announce_fsdp(mesh.device_type)
 
 
+def gather_state(model: Any) -> dict[str, Any]:
+    """What `save_pretrained` needs of a sharded `model`, whole, in the host memory of rank 0. All ranks must call this.
+
+    A PeftModel saves no expert's own weight, so those stay where they are.
+    """
+    model = unwrap_compiled(model)
+    if not hasattr(model, "get_base_model"):
+        return get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
+    experts = {site.experts for site in find_moe(model)}
+    owners = {name for name, module in model.named_modules() if module in experts}
+    state = {}
+    for key, value in model.state_dict().items():
+        if key.rpartition(".")[0] not in owners:
+            whole = value.full_tensor() if isinstance(value, DTensor) else value
+            if distributed.get_rank() == 0:
+                state[key] = whole.cpu()
+    return state
+
+
 def _place_experts(model: PreTrainedModel, sharding: Sharding) -> None:
     for site in find_moe(model):
         keep_own_experts(site.experts, sharding.mesh, sharding.num_experts)
+        fuse_adapters(site.module)
         site.spread(MeshExchange(sharding.mesh, sharding.schedule))
 
 
@@ -134,7 +157,7 @@ class _Sharded(MeetsTrainer):
     _exchanges: list[MeshExchange]
 
     def meet(self, trainer: Any) -> None:
-        adopt_trainer(trainer, self._mesh.device_type)
+        adopt_trainer(trainer, self._mesh.device_type, gather_state)
         arguments = trainer.args
         if arguments.ddp_timeout != type(arguments).ddp_timeout:
             set_timeout(self._mesh.get_all_groups(), arguments.ddp_timeout_delta)  # they may be older than `arguments`
@@ -146,8 +169,7 @@ class _Sharded(MeetsTrainer):
 
     def save_pretrained(self: Any, *args: Any, state_dict: dict[str, Any] | None = None, **kwargs: Any) -> None:
         """Write an ordinary checkpoint from rank 0. All ranks must call this, unless given the whole `state_dict`."""
-        options = StateDictOptions(full_state_dict=True, cpu_offload=True)
-        weights = get_model_state_dict(self, options=options) if state_dict is None else state_dict
+        weights = gather_state(self) if state_dict is None else state_dict
         if distributed.get_rank() == 0:
             # Gathering has made two tensors of each tied weight, and Transformers would store both.
             tied = {name: weights[source] for name, source in self.all_tied_weights_keys.items() if source in weights}

@@ -18,6 +18,9 @@ EVALUATES_UNTRAINED = compare_versions("accelerate", ">=", "1.16")  # before tha
 NO_ROUTER_LOSS = {"load_balancing_coef": 0.0, "z_loss_coef": 0.0}
 SGD = {"optim": "sgd", "learning_rate": 0.1}
 ADAMW = {"optim": "adamw_torch_fused", "learning_rate": 1e-3, "weight_decay": 0.1}
+PACKABLE = {"hidden_size": 64, "intermediate_size": 64}
+ON_ATTENTION = {"target_modules": ["q_proj"]}
+ON_EXPERTS = {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 OVERLAPPED = hf_moe.Schedule(group_size=1, shadow=[expert in (1, 6) for expert in range(8)])
 
 
@@ -29,7 +32,9 @@ class Run:
     arguments: dict = field(default_factory=lambda: SGD)
     expert_parallel_size: int | None = None
     schedule: hf_moe.Schedule | None = None
-    lora: bool = False
+    lora: dict | None = None
+    packed: str | None = None
+    dtype: torch.dtype = torch.float32
     evaluate_first: bool = False
     save: bool = True
 
@@ -37,13 +42,18 @@ class Run:
         return replace(self, expert_parallel_size=expert_parallel_size, schedule=schedule)
 
     def model(self):
+        sizes = PACKABLE if self.packed else {}
         if self.family in FAMILIES:
             model = hf_moe.convert_to_moe(
-                tiny_model(self.family, self.head), hf_moe.MoEConfig(**{"num_experts": 8} | self.moe)
+                tiny_model(self.family, self.head, **sizes), hf_moe.MoEConfig(**{"num_experts": 8} | self.moe)
             )
         else:
-            model = hf_moe.prepare_moe(tiny_stock(self.family), **self.moe)
-        model = perturb(with_lora(perturb(model)) if self.lora else model)
+            model = hf_moe.prepare_moe(tiny_stock(self.family, **sizes), **self.moe)
+        model = perturb(model).to(self.dtype)
+        if self.packed:
+            hf_moe.quantize_experts(model, self.packed)
+        if self.lora:
+            model = with_lora(model, self.lora)
         if self.expert_parallel_size is None:
             return model
         return hf_moe.shard_experts(model, self.expert_parallel_size, self.schedule)
@@ -80,11 +90,14 @@ class Run:
         return {"logs": logs, "eval_loss": evaluation["eval_loss"], "gradients": recorder.steps, "weights": weights}
 
 
-def with_lora(model):
+def with_lora(model, targets=ON_ATTENTION):
+    """No factor is zero, so that each has a gradient from the first step."""
     from peft import LoraConfig, get_peft_model
 
     torch.manual_seed(0)
-    return get_peft_model(model, LoraConfig(r=2, target_modules=["q_proj"], task_type="CAUSAL_LM"))
+    return get_peft_model(
+        model, LoraConfig(r=2, lora_alpha=1, init_lora_weights=False, task_type="CAUSAL_LM", **targets)
+    )
 
 
 def rows(count, head="causal"):

@@ -6,7 +6,7 @@ need. It has no setting for this. Its own switch works only on accelerators, and
 
 import os
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -19,6 +19,7 @@ from accelerate.utils import convert_outputs_to_fp32, parse_flag_from_env
 from torch import distributed, nn
 from torch.distributed.fsdp import FSDPModule, StateDictType
 
+from hf_moe.compat.models import unwrap_compiled
 from hf_moe.compat.shards import check_shards
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -79,12 +80,13 @@ def _refuse_other_sharding() -> None:
             )
 
 
-def adopt_trainer(trainer: Any, device_type: str) -> None:
-    """Put a Trainer, which has built its Accelerator for DDP, in FSDP2 mode."""
+def adopt_trainer(trainer: Any, device_type: str, gather_state: Callable[[Any], dict[str, Any]]) -> None:
+    """Put a Trainer, which has built its Accelerator for DDP, in FSDP2 mode. It saves what `gather_state` gives."""
     if not isinstance(AcceleratorState._shared_state.get("fsdp_plugin"), _Plugin):
         announce_fsdp(device_type)
     trainer.is_fsdp_enabled = True
     if "save_model" not in vars(trainer):
+        trainer.accelerator.get_state_dict = lambda model, unwrap=True: gather_state(model)
         trainer.save_model = partial(_save_whole_model, weakref.ref(trainer))
         for name in ("_load_from_checkpoint", "_load_best_model"):
             setattr(trainer, name, partial(_load_if_safe, weakref.ref(trainer), name))
@@ -127,7 +129,7 @@ class _Plugin(FullyShardedDataParallelPlugin):
     def set_auto_wrap_policy(self, model: nn.Module) -> None:
         """accelerate calls this as it prepares `model`. It would leave mixed precision to FSDP, which is set up."""
         _refuse_other_sharding()
-        root = getattr(model, "_orig_mod", model)
+        root = unwrap_compiled(model)
         if not isinstance(root, FSDPModule) and any(isinstance(module, FSDPModule) for module in root.modules()):
             raise ValueError(
                 f"This {type(root).__name__} was wrapped round a sharded model. Wrap the model first, without "

@@ -43,6 +43,10 @@ def is_replica(module: nn.Module) -> bool:
     return getattr(module, "_is_replica", False)
 
 
+def unwrap_compiled(model: nn.Module) -> nn.Module:
+    return getattr(model, "_orig_mod", model)
+
+
 def own_loss_function(model: PreTrainedModel) -> Callable[..., Any]:
     """`model.loss_function`, without the warning that it gives on a model that never calls it."""
     from transformers.loss.loss_utils import LOSS_MAPPING

@@ -35,6 +35,18 @@ def _fusable(wrapper: Any) -> bool:
     return hasattr(experts, "has_gate") and wrapper.parameter_name in names(experts)
 
 
+def unfused_wrapper(layer: Any) -> str | None:
+    """Describe the first wrapper around the experts of `layer` that cannot hand its factors to the kernels."""
+    module = layer.experts
+    while type(module).__module__.startswith(("peft.", "hf_moe.experts.")):
+        if "parameter_name" not in vars(module):
+            return f"PEFT's {type(module).__name__} around them"
+        if not _fusable(module):
+            return f"an adapter on {module.parameter_name}"
+        module = module.base_layer
+    return None
+
+
 def warn_of_missed_targets(model: nn.Module, layers: list[Any]) -> None:
     """Warn where a `LoraConfig` of `model` seems meant for the experts of these MoE layers, and has missed them."""
     wrapped = {

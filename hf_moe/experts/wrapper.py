@@ -28,6 +28,11 @@ class ParamWrapper(lora.layer.ParamWrapper):
         return run(gate, x, {**(adapters or {}), **own})
 
     def merge(self, *args: Any, **kwargs: Any) -> None:
+        if hasattr(self.get_base_layer(), "exchange"):
+            raise ValueError(
+                f"An adapter cannot be merged into {self.parameter_name}, which is sharded. "
+                "Save it, and merge it with `hf-moe export`."
+            )
         if not self.get_param().is_floating_point():
             raise ValueError(
                 f"An adapter cannot be merged into {self.parameter_name}, which is packed. "

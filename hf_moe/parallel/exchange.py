@@ -1,12 +1,13 @@
 """Dispatch and combine across ranks: tokens go to their experts and come back, with no padding."""
 
 import copy
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, distributed, nn
 from torch.distributed import ProcessGroup
 
-from hf_moe.kernels import gather, scatter, sort_by_expert
+from hf_moe.kernels import Adapter, gather, scatter, sort_by_expert
 from hf_moe.parallel.local import LocalExperts
 from hf_moe.parallel.schedule import Schedule
 from hf_moe.parallel.transfer import Pending, all_to_all, broadcast
@@ -23,13 +24,30 @@ class Exchange:
         return copy.copy(self)  # a process group can be shared, but not copied
 
     @torch.compiler.disable  # the sizes of the messages are read on the host
-    def __call__(self, module: nn.Module, x: Tensor, index: Tensor, weights: Tensor, num_experts: int) -> Tensor:
+    def __call__(
+        self,
+        module: nn.Module,
+        x: Tensor,
+        index: Tensor,
+        weights: Tensor,
+        num_experts: int,
+        adapters: Mapping[str, Adapter] | None = None,
+    ) -> Tensor:
         """Return what `module(x, index, weights)` would if it held all `num_experts`, and not this rank's alone.
 
-        An expert's gradient is the sum over the tokens of all ranks.
+        An expert's gradient is the sum over the tokens of all ranks. `adapters` cover all the experts. A rank uses the
+        factors of its own, and gives the others a gradient of zero, so they are averaged like any dense weight.
         """
         stacks = {name: self.local_part(weight) for name, weight in module.named_parameters(recurse=False)}
-        experts, ranks = LocalExperts(module, stacks), self.group.size()
+        if not stacks and not isinstance(module, nn.ModuleList):
+            raise ValueError(
+                f"The experts are a {type(module).__name__}, with no stacked weights to spread over a group. "
+                "For an adapter on them, leave out the group and call shard_experts on the PeftModel."
+            )
+        rank, ranks = self.group.rank(), self.group.size()
+        own = slice(rank * num_experts // ranks, (rank + 1) * num_experts // ranks)
+        factors = {name: Adapter(a[own], b[own], scale) for name, (a, b, scale) in (adapters or {}).items()}
+        experts = LocalExperts(module, stacks, factors)
         if len(experts) * ranks != num_experts:
             raise ValueError(
                 f"The router chooses among {num_experts} experts, but {ranks} ranks hold {len(experts)} each. "

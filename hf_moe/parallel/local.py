@@ -1,16 +1,23 @@
 """One rank's experts, as a function of rows and of weights that may have come from another rank."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
+
+from hf_moe.kernels import Adapter
 
 
 class LocalExperts:
     """Wraps, for one call, a `ModuleList` of experts or a module whose own parameters are stacked by expert."""
 
-    def __init__(self, module: nn.Module, weights: dict[str, Tensor]) -> None:
-        """`weights` stand in for the stacked parameters."""
-        self.module, self.weights = module, weights
+    def __init__(self, module: nn.Module, weights: dict[str, Tensor], adapters: Mapping[str, Adapter]) -> None:
+        """`weights` stand in for the stacked parameters, and `adapters` are those of the same experts."""
+        self.module, self.weights = module, dict(weights)
+        self.scales = {name: adapter.scale for name, adapter in adapters.items()}
+        for name, adapter in adapters.items():  # among the weights, so that a shadow takes its factors along
+            self.weights |= {f"{name}.a": adapter.a, f"{name}.b": adapter.b}
         self.stacked = not isinstance(module, nn.ModuleList)
 
     def __len__(self) -> int:
@@ -34,4 +41,9 @@ class LocalExperts:
     def _run(self, state: dict[str, Tensor], rows: Tensor, index: Tensor) -> Tensor:
         # The routing weights stay with the tokens' own rank, which applies them as it combines the results.
         ones = rows.new_ones((len(rows), 1), dtype=torch.promote_types(rows.dtype, torch.float32))
-        return functional_call(self.module, state, (rows, index[:, None], ones))
+        state = dict(state)
+        adapters = {
+            name: Adapter(state.pop(f"{name}.a"), state.pop(f"{name}.b"), scale) for name, scale in self.scales.items()
+        }
+        options = {"adapters": adapters} if adapters else {}
+        return functional_call(self.module, state, (rows, index[:, None], ones), options)

@@ -1,11 +1,14 @@
 """`Site`: one MoE layer of a model, as the losses, the callbacks, the reports and sharding see it."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
+from hf_moe.experts.lora import unfused_wrapper
 from hf_moe.layers import MoELayer, Routing, TopKRouter
 from hf_moe.layers.routing import Tap, attach
 from hf_moe.parallel import Exchange
@@ -87,20 +90,20 @@ class Site:
     @property
     def exchange(self) -> Exchange | None:
         """What moves tokens to other ranks' experts, if they are spread."""
-        raise NotImplementedError
+        return getattr(self.experts, "exchange", None)
 
     def spread(self, exchange: Exchange) -> None:
-        """Have the experts, of which this rank holds only its own, called through `exchange`."""
-        raise NotImplementedError
+        """Have the experts, of which this rank holds only its own, called through `exchange`, under any adapter."""
+        vars(self.experts).update(exchange=exchange, forward=partial(_across_ranks, self.experts))
 
     def obstacle_to_spreading(self) -> str | None:
         """Why the experts cannot be cut into ranks' parts, if they cannot."""
-        experts, outermost = self.experts, self.module.get_submodule("experts")
-        if experts is not outermost:
-            return "have an adapter. Put adapters on the other weights only, or train without expert parallelism"
+        experts = self.experts
+        if unfused := unfused_wrapper(self.module):
+            return f"have {unfused}, which needs all of them on one rank. Use LoRA on their two weights only"
         stacks = [*experts.parameters(recurse=False)]
-        if not stacks or any(not stack.is_floating_point() for stack in stacks) or any(True for _ in experts.buffers()):
-            return "are not plain stacked weights. If they are quantised, load them without quantisation"
+        if not stacks or any(len(stack) != len(stacks[0]) for stack in stacks) or any(True for _ in experts.buffers()):
+            return "are not stacked by expert. If another library quantised them, load them with load_packed"
         if getattr(experts, "has_post_expert_norm", False):
             return "end in a norm that needs all of them. Train without expert parallelism"
         return None
@@ -125,6 +128,13 @@ class Site:
     def record(self, observed: Observed, mask: Tensor | None) -> Call:
         """Keep what was `observed` as the last call."""
         raise NotImplementedError
+
+
+def _across_ranks(experts: Any, x: Tensor, index: Tensor, weights: Tensor, **options: Any) -> Tensor:
+    stack = next(experts.parameters(recurse=False))
+    if not isinstance(stack, DTensor):  # the exchange calls back, with plain weights in place
+        return type(experts).forward(experts, x, index, weights, **options)
+    return experts.exchange(experts, x, index, weights, len(stack), **options).to(x.dtype)
 
 
 class LayerSite(Site):
@@ -156,10 +166,7 @@ class LayerSite(Site):
 
     @property
     def exchange(self) -> Exchange | None:
-        return self.module.exchange
-
-    def spread(self, exchange: Exchange) -> None:
-        self.module.exchange = exchange
+        return super().exchange or self.module.exchange
 
     def blank(self, tokens: int, device: torch.device) -> Tensor | None:
         if not isinstance(self.router, TopKRouter):

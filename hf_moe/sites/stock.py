@@ -1,18 +1,15 @@
 """The MoE blocks of Transformers' own models, observed through hooks on their routers."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from hf_moe.layers import Routing
 from hf_moe.layers.routing import attach
-from hf_moe.parallel import Exchange
 from hf_moe.sites.site import Call, Observed, Site
 
 ROUTER_NAMES = ("gate", "router")
@@ -56,13 +53,6 @@ class StockSite(Site):
             raise RuntimeError(f"The routing of {self.name} was not recorded. Call prepare_moe, then run the model.")
         return call
 
-    @property
-    def exchange(self) -> Exchange | None:
-        return getattr(self.experts, "exchange", None)
-
-    def spread(self, exchange: Exchange) -> None:
-        vars(self.experts).update(exchange=exchange, forward=partial(_across_ranks, self.experts))
-
     def install(self) -> None:
         router = self.router  # which an adapter may have wrapped since the last time
         if "_tap" not in vars(router):
@@ -94,12 +84,6 @@ class StockSite(Site):
 
     def forget(self) -> None:
         object.__setattr__(self.module, "_last_routing", None)
-
-
-def _across_ranks(experts: Any, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
-    if not isinstance(experts.down_proj, DTensor):  # the exchange calls back, with plain weights in place
-        return type(experts).forward(experts, x, index, weights)
-    return experts.exchange(experts, x, index, weights, len(experts.down_proj)).to(x.dtype)
 
 
 class _RouterTap(TorchFunctionMode):

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, Trainer, TrainingArguments
 from transformers.distributed import DistributedConfig
 
-from hf_moe import MoEConfig, Schedule, convert_to_moe, shard_experts
+from hf_moe import MoEConfig, Schedule, convert_to_moe, find_moe, shard_experts
 from hf_moe.kernels import feed_forward
 from tests.helpers import EOS, perturb, random_ids, tiny_model, tiny_moe
 from tests.ranks import run_ranks
@@ -57,7 +57,7 @@ def three_ways_in(folder):
         for model in (cut, converted, loaded):
             assert_holds_its_part(model, whole, size)
             torch.testing.assert_close(model(random_ids()).logits, whole(random_ids()).logits)
-        assert loaded.moe_layers()[0].exchange.schedule == Schedule(1)
+        assert find_moe(loaded)[0].exchange.schedule == Schedule(1)
 
 
 @pytest.mark.filterwarnings("ignore:init='random'")

@@ -6,10 +6,9 @@ from datetime import timedelta
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from hf_moe import find_moe, shard_experts
+from hf_moe import find_moe
 from hf_moe.compat.fsdp import timeout_of
 from tests.ranks import SECONDS, run_ranks
 from tests.sharded import ADAMW, NO_ROUTER_LOSS, SGD, Run, assert_close
@@ -63,9 +62,3 @@ def timeouts(folder):
 def test_the_groups_have_the_worlds_timeout_and_then_ddp_timeout(tmp_path):
     for at_first, later in run_ranks(4, timeouts, tmp_path):
         assert (at_first, later) == ([timedelta(seconds=SECONDS)] * 2, [timedelta(seconds=77)] * 2)
-
-
-def test_experts_with_an_adapter_are_refused():
-    model = get_peft_model(tiny_stock(), LoraConfig(r=2, target_modules=[], target_parameters=["experts.down_proj"]))
-    with pytest.raises(ValueError, match="experts of model.layers.0.mlp cannot be sharded: they have an adapter"):
-        shard_experts(model, 1)

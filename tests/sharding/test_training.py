@@ -9,7 +9,7 @@ from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialS
 from transformers import Trainer
 
 from tests.ranks import run_ranks
-from tests.sharded import ADAMW, NO_ROUTER_LOSS, OVERLAPPED, SGD, Run, assert_close, differences
+from tests.sharded import ADAMW, NO_ROUTER_LOSS, ON_ATTENTION, OVERLAPPED, SGD, Run, assert_close, differences
 
 LAYOUTS = {"ep2": (2, 2), "ep4": (4, 4), "dp2-ep2": (4, 2)}  # ranks, and how many of them share the experts
 CPU = torch.device("cpu")
@@ -43,7 +43,7 @@ VARIANTS = {
     "fine-grained, shared, one layer": Run(
         moe=NO_ROUTER_LOSS | {"granularity": 2, "top_k": 4, "shared_fraction": 0.5, "layers": [1]}
     ),
-    "lora on attention": Run(lora=True),
+    "lora on attention": Run(lora=ON_ATTENTION),
     "low rank": Run(moe=NO_ROUTER_LOSS | {"expert_rank": 2}),
     "bias balancing": Run(moe=NO_ROUTER_LOSS | {"router": "sigmoid", "balance": "bias"}),
 }
