@@ -90,6 +90,11 @@ def load_sharded(
     """`cls.from_pretrained(*args, **kwargs)`, with each rank reading its own experts only."""
     if kwargs.get("device_map") is not None:
         raise ValueError(f"device_map={kwargs['device_map']!r} and expert_parallel_size both place weights. Give one.")
+    if kwargs.get("quantization_config") is not None:
+        raise ValueError(
+            "quantization_config packs whole weights, and expert_parallel_size reads parts of them. Load the model "
+            "with quantization_config alone, add the adapter, and then call shard_experts."
+        )
 
     def place(model: PreTrainedModel) -> None:  # Transformers reads just the local slice of a DTensor
         _place_experts(model, plan_sharding(expert_parallel_size, find_moe(model)[0].num_experts, schedule))

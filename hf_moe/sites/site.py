@@ -101,8 +101,8 @@ class Site:
         experts = self.experts
         if unfused := unfused_wrapper(self.module):
             return f"have {unfused}, which needs all of them on one rank. Use LoRA on their two weights only"
-        stacks = [*experts.parameters(recurse=False)]
-        if not stacks or any(len(stack) != len(stacks[0]) for stack in stacks) or any(True for _ in experts.buffers()):
+        lengths = {stack.shape[:1] for stack in experts.parameters(recurse=False)}
+        if len(lengths) != 1 or any(buffer.ndim for buffer in experts.buffers()):  # a scalar serves them all
             return "are not stacked by expert. If another library quantised them, load them with load_packed"
         if getattr(experts, "has_post_expert_norm", False):
             return "end in a norm that needs all of them. Train without expert parallelism"

@@ -25,7 +25,7 @@ from hf_moe.runs.distributed import sharding_options
 from hf_moe.runs.output.checkpoints import checkpoints_in, is_complete
 from tests.helpers import perturb, relative_error, tiny_model, tiny_moe, tiny_tokenizer
 from tests.ranks import SECONDS, run_ranks
-from tests.sharded import GLOBAL_BATCH, NO_ROUTER_LOSS
+from tests.sharded import GLOBAL_BATCH, NO_ROUTER_LOSS, PACKABLE
 from tests.stock_models import tiny_stock
 
 RECIPE = {"max_length": 16, "max_steps": 6, "save_steps": 2, "logging_steps": 1, "learning_rate": 1e-3, "use_cpu": True}
@@ -163,9 +163,9 @@ def test_the_llama_recipe_converts_a_dense_model_on_its_ranks(recipe, tmp_path):
     assert len(experts.unique(dim=0)) == 8  # they began as copies, and each has learned from its own tokens
 
 
-@pytest.mark.parametrize("flags", [[], ["--use_peft=true", "--lora_target_parameters=[]"]], ids=["whole", "adapter"])
+@pytest.mark.parametrize("flags", [[], ["--use_peft=true", "--expert_quantization=nf4"]], ids=["whole", "adapter"])
 def test_a_stock_moe_that_began_in_one_process_ends_alike_on_two_ranks(flags, recipe, tmp_path):
-    tiny_stock(router_aux_loss_coef=0.0).save_pretrained(tmp_path / "moe")
+    tiny_stock(router_aux_loss_coef=0.0, **PACKABLE).save_pretrained(tmp_path / "moe")
     tiny_tokenizer().save_pretrained(tmp_path / "moe")
     flags = [*flags, f"--model_name_or_path={tmp_path / 'moe'}"]
     main(command(recipe, tmp_path / "alone", 1, 1, *flags))

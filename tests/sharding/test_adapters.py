@@ -5,7 +5,6 @@ from dataclasses import replace
 import pytest
 import torch
 from peft import PeftModel
-from torch import distributed
 
 from hf_moe import Schedule, shard_experts
 from hf_moe.sharding import gather_state
@@ -46,7 +45,7 @@ def one_expert_for_all(size):
 
 def gather_and_merge():
     model = RUNS["experts alone"].model()
-    with pytest.raises(ValueError, match="down_proj, which is sharded.*hf-moe export|gate_up_proj, which is sharded"):
+    with pytest.raises(ValueError, match="which is sharded.*hf-moe export"):
         model.merge_adapter()
     return set(gather_state(model))
 
@@ -54,7 +53,6 @@ def gather_and_merge():
 def all_jobs(folder):
     resume_at_another_size(folder)
     results = {name: run.train(folder / name) for name, run in RUNS.items()}
-    distributed.barrier()
     return results | {"idle": one_expert_for_all(2), "gathered": gather_and_merge()}
 
 

@@ -11,7 +11,7 @@ import torch
 from hf_moe import Schedule
 from hf_moe.kernels.runtime import driver, launch
 from tests.ranks import start_ranks
-from tests.sharded import ADAMW, NO_ROUTER_LOSS, OVERLAPPED, SGD, Run, assert_close, local
+from tests.sharded import ADAMW, NO_ROUTER_LOSS, ON_EXPERTS, OVERLAPPED, SGD, Run, assert_close, local
 
 ON_GPU = {"use_cpu": False}
 EVERY_EXPERT = NO_ROUTER_LOSS | {"top_k": 8}  # so that rounding to 16 bits changes no token's choice
@@ -21,6 +21,10 @@ PRECISIONS = {
     "adamw": (Run(arguments=ADAMW | ON_GPU), (1e-3, "relative")),
     "bf16": (Run(moe=EVERY_EXPERT, arguments=SGD | ON_GPU | {"bf16": True}), (0.05, "relative")),
     "fp16": (Run(moe=EVERY_EXPERT, arguments=SGD | ON_GPU | {"fp16": True}), (0.01, "relative")),
+    "qlora": (
+        Run(moe=EVERY_EXPERT, arguments=SGD | ON_GPU, lora=ON_EXPERTS, packed="nf4", dtype=torch.bfloat16),
+        (0.05, "relative"),
+    ),
 }
 LAYOUTS = {
     "plain": (2, None),
@@ -30,6 +34,7 @@ LAYOUTS = {
 }
 CASES = [(precision, "plain") for precision in PRECISIONS]
 CASES += [(precision, layout) for precision in ("float32", "bf16") for layout in ("smart", "shadowing", "replicas")]
+CASES += [("qlora", "shadowing")]
 SECONDS = 150
 
 
