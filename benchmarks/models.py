@@ -1,25 +1,27 @@
 """Time training steps and generation of whole models with random weights, on one GPU.
 
 A step is that of `Trainer(bf16=True)` on 8 x 1,024 tokens: float32 weights under autocast, clipping and fused AdamW.
-Generation is greedy, for one sequence, in bfloat16. "hf_moe" is the dense model converted to 8 experts at top-2,
-"floor" a dense model with MLPs twice as wide, so as many active parameters, and "mixtral" Transformers' own MoE
-of our size.
+Generation is greedy, for one sequence, in bfloat16. Each kind of MoE, with 8 experts at top-2, takes turns with
+"dense", the model before conversion, and "floor", whose MLPs are twice as wide, so that as many parameters are active.
+"hf_moe" is the converted model, "compiled" that after `prepare_moe(compile=True)`, "low-rank" has experts of rank 16,
+and "mixtral" is Transformers' own.
 
-    python benchmarks/models.py smol --json models.json
+    python benchmarks/models.py smol --kinds hf_moe compiled
 """
 
 import argparse
 import gc
 import json
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import torch
-from timing import race
+from timing import generator, race, stepper
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
-from hf_moe import MoEConfig, convert_to_moe
+from hf_moe import MoEConfig, convert_to_moe, prepare_moe
 
 MOE = MoEConfig(num_experts=8, top_k=2)
 NEW_TOKENS = 16
@@ -29,7 +31,7 @@ MODELS = {  # the width of the MLP, and a Llama's other sizes
     "smol": (1536, (576, 30, 9, 3, 49152)),
     "llama1b-half": (8192, (2048, 8, 32, 8, 128256)),
 }
-KINDS = ["dense", "floor", "hf_moe", "mixtral"]
+KINDS = ["hf_moe", "compiled", "low-rank", "mixtral"]
 
 
 def build(name: str, kind: str) -> PreTrainedModel:
@@ -47,49 +49,33 @@ def build(name: str, kind: str) -> PreTrainedModel:
         )
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(config)
-    return convert_to_moe(model, MOE) if kind == "hf_moe" else model
+    if kind in ("dense", "floor", "mixtral"):
+        return model
+    convert_to_moe(model, replace(MOE, expert_rank=16) if kind == "low-rank" else MOE)
+    return prepare_moe(model, compile=kind == "compiled")
 
 
 def training_step(model: PreTrainedModel) -> Callable[[], None]:
-    tokens = torch.randint(model.config.vocab_size, (8, 1024), device="cuda")
-    optimizer = torch.optim.AdamW(model.train().parameters(), lr=1e-6, fused=True)
     balanced = {"output_router_logits": True} if model.config.model_type == "mixtral" else {}
-
-    def step() -> None:
-        with torch.autocast("cuda", torch.bfloat16):
-            loss = model(tokens, labels=tokens, use_cache=False, **balanced).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return step
+    return stepper(model, torch.randint(model.config.vocab_size, (8, 1024), device="cuda"), **balanced)
 
 
-def measure(name: str, kinds: list[str]) -> dict[str, dict[str, float]]:
+def measure(name: str, kind: str) -> dict[str, dict[str, float]]:
     models, steps, figures = {}, {}, {}
-    for kind in kinds:
+    for each in (kind, "floor", "dense"):
         others = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
-        models[kind] = build(name, kind)
-        steps[kind] = training_step(models[kind])
-        steps[kind](), steps[kind]()  # the first makes the optimiser's state
-        figures[kind] = {"peak_gb": (torch.cuda.max_memory_allocated() - others) / 2**30}
-        if kind == "mixtral":  # too large to wait beside the others, and too slow for the host's jitter to matter
-            figures[kind]["step_ms"] = race({kind: steps.pop(kind)}, rounds=2, seconds=0)[kind]
-            models[kind].bfloat16()
-            gc.collect()
-    for kind, milliseconds in race(steps, rounds=7, seconds=0).items():
-        figures[kind]["step_ms"] = milliseconds
+        models[each] = build(name, each)
+        steps[each] = training_step(models[each])
+        steps[each](), steps[each]()  # the first makes the optimiser's state
+        figures[each] = {"peak_gib": (torch.cuda.max_memory_allocated() - others) / 2**30}
+    for each, milliseconds in race(steps, rounds=5, seconds=0).items():
+        figures[each]["step_ms"] = milliseconds
     steps.clear()
 
-    prompt = torch.ones(1, 16, dtype=torch.int64, device="cuda")
-    limits = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "do_sample": False, "pad_token_id": 0}
-    generators = {
-        kind: partial(m.eval().bfloat16().generate, prompt, **limits) for kind, m in models.items() if kind != "floor"
-    }
-    for kind, milliseconds in race(generators, rounds=7, seconds=0).items():
-        figures[kind]["token_ms"] = milliseconds / NEW_TOKENS
+    generators = {each: generator(models[each].eval().bfloat16(), NEW_TOKENS) for each in (kind, "dense")}
+    for each, milliseconds in race(generators, rounds=5, seconds=0).items():
+        figures[each]["token_ms"] = milliseconds / NEW_TOKENS
     return figures
 
 
@@ -103,12 +89,13 @@ def main() -> None:
         parser.error(f"no such model: {', '.join(unknown)}")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     figures = {}
-    for name in args.models:
-        kinds = [kind for kind in reversed(KINDS) if kind in args.kinds and (name, kind) != ("gpt2", "mixtral")]
-        figures[name] = measure(name, kinds)
+    for name, kind in product(args.models, args.kinds):
+        if (name, kind) == ("gpt2", "mixtral"):  # Transformers has no such MoE
+            continue
+        figures[f"{name} {kind}"] = rows = measure(name, kind)
         gc.collect()
-        for kind, row in figures[name].items():
-            print(f"{name:13}{kind:8}", *(f"{key} {value:<7.4g}" for key, value in row.items()), flush=True)
+        for each, row in rows.items():
+            print(f"{name:13}{each:9}", *(f"{key} {value:<7.4g}" for key, value in row.items()), flush=True)
         if args.json:
             args.json.write_text(json.dumps(figures, indent=1))
 

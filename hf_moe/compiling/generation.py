@@ -53,7 +53,7 @@ class _Decoder:
         restore_attention(model.base_model)
         unasked = _cache_key(inputs) is None and config.compile_config is None
         result = getattr(type(model), PREPARE_CACHE)(model, config, inputs, mode, batch, length)
-        cache = inputs.get(key := _cache_key(inputs) or "")
+        cache: Any = inputs.get(key := _cache_key(inputs) or "")
         self._serves = unasked and _suits(model, config, mode, cache)
         if self._serves:
             length = max(SHORTEST_CACHE, 1 << (length - 1).bit_length())

@@ -1,0 +1,91 @@
+"""Time LoRA steps and generation of stock MoEs at their real size, with random weights, on one GPU.
+
+A step is that of `Trainer(bf16=True, gradient_checkpointing=True)` on sequences of 2,048 tokens, with adapters on
+attention and the experts. Generation leaves them unmerged, and a token's time leaves out the prompt's. "peft" runs
+Transformers' default experts, "hf_moe" is that after `prepare_moe`, and "compiled" after `prepare_moe(compile=True)`.
+
+    python benchmarks/lora_models.py qwen3-30b --ways peft compiled
+    python benchmarks/lora_models.py gpt-oss-120b --ways hf_moe --format mxfp4 --rank 4 --tokens 2048 --cap 78
+"""
+
+import argparse
+import copy
+import gc
+import statistics
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from timing import generator, seconds_of, stepper
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from hf_moe import prepare_moe, quantize_experts
+
+LENGTH, NEW_TOKENS = 2048, 8
+MODELS: dict[str, tuple[str, int, dict[str, Any]]] = {  # the type, the depth, and where else it differs from its type
+    "qwen3-30b": ("qwen3_moe", 48, {"head_dim": 128, "norm_topk_prob": True}),
+    "gpt-oss-20b": ("gpt_oss", 24, {"num_local_experts": 32}),
+    "gpt-oss-120b": ("gpt_oss", 36, {"num_local_experts": 128}),
+}
+WAYS = ["peft", "hf_moe", "compiled"]
+
+
+def build(name: str, format: str | None, rank: int) -> Any:
+    """Two blocks are drawn, perhaps packed, and then repeated, since the largest model does not fit in 16 bits."""
+    model_type, depth, sizes = MODELS[name]
+    with torch.device("cuda"):
+        config = AutoConfig.for_model(model_type, num_hidden_layers=2, **sizes)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model = quantize_experts(model, format) if format else model
+    blocks, config = model.model.layers, model.config
+    blocks.extend(copy.deepcopy(blocks[number % 2], {id(config): config}) for number in range(2, depth))
+    for number, block in enumerate(blocks):
+        block.self_attn.layer_idx = number
+    config.num_hidden_layers = depth
+    if hasattr(config, "layer_types"):
+        config.layer_types *= depth // 2
+    model.gradient_checkpointing_enable()
+    attention, experts = [f"{letter}_proj" for letter in "qkvo"], ["experts.gate_up_proj", "experts.down_proj"]
+    lora = LoraConfig(r=rank, task_type="CAUSAL_LM", target_modules=attention, target_parameters=experts)
+    return get_peft_model(model, lora)
+
+
+def measure(model: Any, token_counts: list[int]) -> Iterator[str]:
+    for tokens in token_counts:
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
+        step = stepper(model, torch.randint(model.config.vocab_size, (tokens // LENGTH, LENGTH), device="cuda"))
+        first, _, *later = (seconds_of(step) for _ in range(5))
+        time, peak = 1e3 * statistics.median(later), torch.cuda.max_memory_allocated() / 2**30
+        yield f"{tokens} tokens: step {time:.0f} ms, the first {first:.1f} s, peak {peak:.1f} GiB"
+        del step
+    runs = [generator(model.eval(), count) for count in (1, 1 + NEW_TOKENS)]
+    prompt, whole = (min(seconds_of(run) for _ in range(3)) for run in runs)
+    yield f"a token: {1e3 * (whole - prompt) / NEW_TOKENS:.1f} ms"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", choices=list(MODELS))
+    parser.add_argument("--ways", nargs="+", default=WAYS, choices=WAYS)
+    parser.add_argument("--format", choices=["nf4", "mxfp4", "fp8"], help="pack the experts; not for peft")
+    parser.add_argument("--tokens", nargs="+", type=int, default=[2048, 16384], help=f"multiples of {LENGTH}")
+    parser.add_argument("--rank", type=int, default=16)
+    parser.add_argument("--cap", type=float, help="GiB of GPU memory that the process may use, as on a smaller card")
+    args = parser.parse_args()
+    if args.format and "peft" in args.ways:
+        parser.error("plain PEFT cannot train through packed experts. Leave it out of --ways.")
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    if args.cap:
+        torch.cuda.set_per_process_memory_fraction(args.cap * 2**30 / torch.cuda.mem_get_info()[1])
+    model = build(args.model, args.format, args.rank)
+    for way in sorted(args.ways, key=WAYS.index):  # each prepares the model further
+        if way != "peft":
+            prepare_moe(model, compile=way == "compiled")
+        for line in measure(model, args.tokens):
+            print(f"{args.model} {args.format or 'bf16'} {way:9}{line}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
