@@ -1,14 +1,10 @@
 """Finds PEFT's adapters on a model's experts, and has them run inside our GEMMs."""
 
-import re
-import warnings
 from typing import Any
 
 from torch import nn
 
 from hf_moe.layers.projections import names
-
-_MLP_NAMES = ("gate_proj", "up_proj", "down_proj", "gate_up_proj", "c_fc")
 
 
 def fuse_adapters(layer: nn.Module) -> None:
@@ -45,32 +41,3 @@ def unfused_wrapper(layer: Any) -> str | None:
             return f"an adapter on {module.parameter_name}"
         module = module.base_layer
     return None
-
-
-def warn_of_missed_targets(model: nn.Module, layers: list[Any]) -> None:
-    """Warn where a `LoraConfig` of `model` seems meant for the experts of these MoE layers, and has missed them."""
-    wrapped = {
-        f"{prefix.replace('.base_layer', '')}.{module.parameter_name}"
-        for prefix, module in model.named_modules()
-        if "parameter_name" in vars(module)
-    }
-    experts = next((m for layer in layers for m in layer.experts.modules() if hasattr(m, "has_gate")), None)
-    if experts is None:
-        return
-    right = f"target_parameters={[f'experts.{name}' for name in names(experts)]}"
-    for config in getattr(model, "peft_config", {}).values():
-        for target in getattr(config, "target_parameters", None) or ():
-            if not any(f".{name}".endswith(f".{target}") for name in wrapped):
-                warnings.warn(f"target_parameters has {target!r}, which matched nothing. Use {right}.", stacklevel=3)
-        if (named := _mlp_targets(config)) and not any("experts." in name for name in wrapped):
-            warnings.warn(
-                f"target_modules names {', '.join(named)}, but the experts are stacked parameters and no modules, so "
-                f"they got no adapter. Add {right}.",
-                stacklevel=3,
-            )
-
-
-def _mlp_targets(config: Any) -> list[str]:
-    targets = getattr(config, "target_modules", None) or ()
-    words = set(re.findall(r"\w+", targets if isinstance(targets, str) else " ".join(targets)))
-    return [name for name in _MLP_NAMES if name in words]

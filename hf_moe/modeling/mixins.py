@@ -16,6 +16,7 @@ from hf_moe.compat.subclassing import DenseSubclass, become
 from hf_moe.config import MoEConfig
 from hf_moe.hub import push_model
 from hf_moe.modeling.configuration import SENTINEL, stored_config
+from hf_moe.modeling.prepare import prepare_moe
 from hf_moe.parallel import Schedule
 from hf_moe.sharding import load_sharded
 from hf_moe.sites import Observer, padding_mask
@@ -79,7 +80,8 @@ class MoEModel(DenseSubclass):
         if hasattr(kwargs.get("config"), "trained_only"):
             load = partial(load_trained, load)
         loaded = load(*args, **kwargs)
-        (loaded[0] if kwargs.get("output_loading_info") else loaded)._freeze()  # loading makes every weight trainable
+        model = loaded[0] if kwargs.get("output_loading_info") else loaded
+        prepare_moe(model)._freeze()  # loading makes every weight trainable
         return loaded
 
     def save_pretrained(self, save_directory: Any, *args: Any, trained_only: bool = False, **kwargs: Any) -> None:

@@ -1,5 +1,6 @@
 """`prepare_moe`: readies any mixture of experts for training."""
 
+import warnings
 from functools import partial
 from typing import Any, TypeVar
 
@@ -9,8 +10,10 @@ from transformers import PreTrainedModel
 from hf_moe.compat.models import own_loss_function, switch_experts
 from hf_moe.compiling import is_compiled, set_compiled
 from hf_moe.config import check_number
-from hf_moe.experts.lora import fuse_adapters, warn_of_missed_targets
+from hf_moe.experts.lora import fuse_adapters
 from hf_moe.experts.stock import trace_activation
+from hf_moe.experts.targets import watch_targets
+from hf_moe.quantization import packed_format
 from hf_moe.sites import Observer, Site, StockSite, base_model_of, observe, require_moe
 from hf_moe.training.logits import use_lazy_logits
 from hf_moe.training.router_loss import OWN_COEFFICIENT, RouterLoss
@@ -27,10 +30,10 @@ def prepare_moe(
     """Ready a mixture of experts for training, in place, and return it.
 
     Its experts, with any LoRA on them, then run on hf_moe's kernels, and its loss never holds all the logits at once.
-    In training its routers get a balance loss that is taken for each layer,
-    leaves out padding, and holds under gradient accumulation and checkpointing. That loss takes the place of the one
-    that the model or TRL would add. Logits, evaluation loss, class and saved files stay as they were. Calling this
-    again changes the settings, and adds nothing twice.
+    In training its routers get a balance loss that is taken for each layer, leaves out padding, and holds under
+    gradient accumulation and checkpointing. That loss takes the place of the one that the model or TRL would add.
+    Logits, evaluation loss, class and saved files stay as they were. Calling this again changes the settings, and adds
+    nothing twice. A converted model is prepared from the start.
 
     Args:
         model: One of Transformers' MoE models or a converted one, bare or inside a `PeftModel`.
@@ -52,7 +55,8 @@ def prepare_moe(
     for site in sites:
         fuse_adapters(site.module)
         trace_activation(site.experts)
-    warn_of_missed_targets(inner, [site.module for site in sites])
+    watch_targets(inner)
+    _warn_of_bitsandbytes(inner)
     if not hasattr(inner.base_model, "router_loss"):
         _add_router_loss(inner, observer)
     inner.base_model.router_loss.settings.update(coefficients)
@@ -73,6 +77,16 @@ def _checked(sites: list[Site], **coefficients: float | None) -> dict[str, float
                 "returns only probabilities. Leave it out."
             )
     return given
+
+
+def _warn_of_bitsandbytes(model: PreTrainedModel) -> None:
+    if getattr(model, "quantization_method", None) == "bitsandbytes" and packed_format(model) is None:
+        warnings.warn(
+            "bitsandbytes packs only linear layers, so the experts, which are most of this model, stay in "
+            f"{8 * model.dtype.itemsize} bits. Load it with quantization_config="
+            'hf_moe.ExpertQuantizationConfig("nf4"), or call hf_moe.quantize_experts(model, "nf4") to pack both.',
+            stacklevel=3,
+        )
 
 
 def _add_router_loss(model: PreTrainedModel, observer: Observer) -> None:

@@ -11,6 +11,7 @@ from transformers.quantizers import HfQuantizer, register_quantizer
 from hf_moe.compat.models import switch_experts
 from hf_moe.compat.packed import save_under_own_names
 from hf_moe.experts.lora import fuse_adapters
+from hf_moe.experts.targets import watch_targets
 from hf_moe.kernels import Packed
 from hf_moe.kernels.packing import check_width, pack
 from hf_moe.layers.projections import weight_of
@@ -109,5 +110,6 @@ def serve_packed(model: nn.Module) -> None:
         fuse_adapters(site.module)
     if (inner := base_model_of(model)) is not None:
         save_under_own_names(inner, True)
+        watch_targets(inner)
         if any(isinstance(site, StockSite) for site in sites):
             switch_experts(inner, "hf_moe")

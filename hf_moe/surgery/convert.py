@@ -14,6 +14,7 @@ from hf_moe.config import MoEConfig
 from hf_moe.modeling.classes import dense_classes, moe_class
 from hf_moe.modeling.configuration import SENTINEL
 from hf_moe.modeling.mixins import MoEModel, build_layers, check_not_zero3, wants_sharding
+from hf_moe.modeling.prepare import prepare_moe
 from hf_moe.parallel import Schedule
 from hf_moe.sharding import distribute, plan_sharding
 from hf_moe.upcycling.blocks import blocks_of
@@ -56,6 +57,7 @@ def convert_to_moe(
     forget_stored_names(model)
     become(model, cls)
     model.adopt(layers)
+    prepare_moe(model)
     if sharding:
         distribute(model, sharding)
     return model

@@ -5,8 +5,9 @@ import io
 
 import pytest
 import torch
-from peft import PeftModel, get_peft_model
+from peft import PeftModel
 from peft.tuners.lora.layer import ParamWrapper
+from transformers import AutoModelForCausalLM
 
 from hf_moe import find_moe, prepare_moe
 from tests.experts.models import LAYOUTS, adapt, build, lora_config, results, shake
@@ -119,18 +120,8 @@ def test_another_experts_implementation_gets_pefts_own_adapters():
     assert_near(results(model), results(plain("mixtral")), 0)
 
 
-@pytest.mark.filterwarnings("ignore:.*target_parameters=.*were set")
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        (
-            {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]},
-            "'experts.gate_up_proj', which matched no",
-        ),
-        ({"target_parameters": None, "target_modules": ["c_attn", "up_proj"]}, "names up_proj.*got no adapter"),
-    ],
-)
-def test_a_target_that_misses_the_experts_is_named(settings, message):
-    model = build("gpt2")
-    with pytest.warns(UserWarning, match=f"{message}.*experts.up_proj"):
-        prepare_moe(get_peft_model(model, lora_config(model, **settings)))
+def test_a_converted_model_is_fused_from_the_start_and_when_it_is_loaded(tmp_path, fused):
+    build("gpt2").save_pretrained(tmp_path)
+    expected = results(plain("gpt2"))
+    for model in (build("gpt2"), AutoModelForCausalLM.from_pretrained(tmp_path)):
+        assert_near(fused(adapt(model)), expected, 1e-4)

@@ -9,6 +9,7 @@ from torch.nn import functional
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from hf_moe import LoadBalancingCallback, find_moe, prepare_moe
+from hf_moe.experts.stock import activation_of
 from tests.helpers import PAD, random_ids, relative_error, tiny_trainer
 from tests.stock_models import EXPERTS, served_types, tiny_config, tiny_stock
 
@@ -55,6 +56,7 @@ def test_logits_logs_and_the_routers_gradient(name, tmp_path):
     model = prepare_moe(copy.deepcopy(stock), load_balancing_coef=1.0)
     assert type(model) is type(stock)
     assert all(site.experts.config._experts_implementation == "hf_moe" for site in find_moe(model))
+    assert all(activation_of(site.experts).formula for site in find_moe(model))  # so a GPU runs them fused
     with torch.no_grad():
         ours, theirs = (one(**BATCH, use_cache=False) for one in (model, stock))
     torch.testing.assert_close((ours.logits, ours.loss), (theirs.logits, theirs.loss), atol=1e-5, rtol=0)
