@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
 
     from hf_moe.kernels import use_kernels
     from hf_moe.recipes.recipe import read_recipe
-    from hf_moe.runs.forecast import forecast
+    from hf_moe.runs.preview.forecast import forecast
 
     path = Path(args.model or "").expanduser()
     is_recipe = not path.is_dir() and (path.is_file() or path.suffix == ".yaml" or args.model in shipped("recipes"))

@@ -4,13 +4,15 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
 """The attribute through which a block checkpoints itself. It is called as `torch.utils.checkpoint.checkpoint` is."""
 PREPARE_CACHE = "_prepare_cache_for_generation"
 """The method by which `generate` adds a cache to its inputs, once it knows the batch size and the greatest length."""
+APPLY_GATE = "_apply_gate"
+"""The method by which gated experts turn their pre-activation into their activation."""
 
 
 def attention_implementation(config: PreTrainedConfig) -> str | None:
@@ -31,6 +33,11 @@ def experts_implementation(config: PreTrainedConfig) -> str | None:
 def set_experts_implementation(config: PreTrainedConfig, implementation: str) -> None:
     """Without the checks of the model's method of this name. It reaches the sub-configs too."""
     config._experts_implementation = implementation
+
+
+def apply_post_expert_norm(experts: Any, rows: Tensor, index: Tensor) -> Tensor:
+    """Put each of the `rows` through the norm that ends the expert that `index` names."""
+    return experts._apply_post_expert_norm(rows, index)
 
 
 def has_device_hook(module: nn.Module | None) -> bool:

@@ -5,6 +5,38 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.quantizers import HfQuantizer
+
+
+class Quantizer(HfQuantizer):
+    """Transformers' quantizer, with the three steps that a subclass supplies under public names."""
+
+    def before_loading(self, model: PreTrainedModel) -> None:
+        """`model` is on the meta device."""
+        raise NotImplementedError
+
+    def after_loading(self, model: PreTrainedModel) -> None:
+        raise NotImplementedError
+
+    def expand(self, model: PreTrainedModel, dtype: torch.dtype | None) -> PreTrainedModel:
+        """What `model.dequantize()` does."""
+        raise NotImplementedError
+
+    def _process_model_before_weight_loading(self, model: PreTrainedModel, **_: object) -> None:
+        self.before_loading(model)
+
+    def _process_model_after_weight_loading(self, model: PreTrainedModel, **_: object) -> PreTrainedModel:
+        self.after_loading(model)
+        return model
+
+    def _dequantize(self, model: PreTrainedModel, dtype: torch.dtype | None = None) -> PreTrainedModel:
+        return self.expand(model, dtype)
+
+
+def mark_initialized(*parts: Any) -> None:
+    """Keep the loader from drawing random values for these parameters or modules."""
+    for part in parts:
+        part._is_hf_initialized = True
 
 
 class Codes(nn.Parameter):

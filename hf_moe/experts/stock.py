@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from hf_moe.compat.models import experts_implementation
+from hf_moe.compat.models import APPLY_GATE, apply_post_expert_norm, experts_implementation
 from hf_moe.kernels import feed_forward
 from hf_moe.kernels.activations import Traced, formula_of
 from hf_moe.kernels.backend import FLOATS, compute_dtype
@@ -30,7 +30,7 @@ def experts_forward(
     # The norm must see each assignment's result, so each goes through as a token of its own.
     index, kept = top_k_index.reshape(-1, 1), (top_k_index >= 0) & (top_k_index < down.num_experts)
     y = feed_forward(x.repeat_interleave(kept.shape[1], 0), index, torch.ones_like(index), up, down, activation)
-    y = module._apply_post_expert_norm(y, index[:, 0].clamp(0, down.num_experts - 1)).unflatten(0, kept.shape)
+    y = apply_post_expert_norm(module, y, index[:, 0].clamp(0, down.num_experts - 1)).unflatten(0, kept.shape)
     return (y * top_k_weights.where(kept, 0)[..., None]).sum(1).to(hidden_states.dtype)
 
 
@@ -46,11 +46,11 @@ def trace_activation(experts: Any) -> str | None:
 
 
 def activation_of(module: Any) -> Traced:
-    return traced(module, _activate, getattr(module, "act_fn", None), module.__dict__.get("_apply_gate"))
+    return traced(module, _activate, getattr(module, "act_fn", None), module.__dict__.get(APPLY_GATE))
 
 
 def _activate(module: Any, h: Tensor) -> Tensor:
-    return module._apply_gate(h) if module.has_gate else module.act_fn(h)
+    return getattr(module, APPLY_GATE)(h) if module.has_gate else module.act_fn(h)
 
 
 ALL_EXPERTS_FUNCTIONS.register("hf_moe", experts_forward)

@@ -3,6 +3,7 @@
 import re
 import warnings
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,11 +27,11 @@ class _Watch:
     """A hook that knows the model around its module, and does not keep that alive."""
 
     def __init__(self, model: nn.Module | None) -> None:
-        self.model = None if model is None else weakref.ref(model)
+        self.model: Callable[[], nn.Module | None] = (lambda: None) if model is None else weakref.ref(model)
         self.checked: set[str] = set()
 
     def __call__(self, *_: object) -> None:
-        if torch.compiler.is_compiling() or self.model is None or (model := self.model()) is None:
+        if torch.compiler.is_compiling() or (model := self.model()) is None:
             return
         for adapter, config in vars(model).get("peft_config", {}).items():
             if adapter not in self.checked:
@@ -38,10 +39,10 @@ class _Watch:
                 _warn_of_misses(model, adapter, config)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Watch":
-        return _Watch(self.model and memo.get(id(self.model())))  # the model's copy, if it is copied whole
+        return _Watch(memo.get(id(self.model())))  # the model's copy, if it is copied whole
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Watch, (self.model and self.model(),)
+        return _Watch, (self.model(),)
 
 
 def _warn_of_misses(model: nn.Module, adapter: str, config: Any) -> None:

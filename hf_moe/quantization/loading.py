@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import ConversionOps
-from transformers.quantizers import HfQuantizer, register_quantizer
+from transformers.quantizers import register_quantizer
 
 from hf_moe.compat.models import switch_experts
-from hf_moe.compat.packed import save_under_own_names
+from hf_moe.compat.packed import Quantizer, mark_initialized, save_under_own_names
 from hf_moe.experts.lora import fuse_adapters
 from hf_moe.experts.targets import watch_targets
 from hf_moe.kernels import Packed
@@ -21,7 +21,7 @@ from hf_moe.sites import StockSite, base_model_of, find_moe
 
 
 @register_quantizer(METHOD)
-class ExpertQuantizer(HfQuantizer):
+class ExpertQuantizer(Quantizer):
     is_trainable = True
     is_compileable = True
 
@@ -32,13 +32,13 @@ class ExpertQuantizer(HfQuantizer):
         if isinstance(device_map, dict) and "disk" in device_map.values():
             raise ValueError("Packed experts cannot be offloaded to disk. Give device_map more memory.")
 
-    def _process_model_before_weight_loading(self, model: PreTrainedModel, **_: object) -> None:
+    def before_loading(self, model: PreTrainedModel) -> None:
         format, self._shapes = self.quantization_config.format, {}
         for key, module, name in packable_weights(model, format):
             weight: Any = weight_of(module, name)
             if self.pre_quantized:
                 set_packed(module, name, pack(weight, format))
-                getattr(module, name)._is_hf_initialized = True
+                mark_initialized(getattr(module, name))
             else:
                 self._shapes[key] = weight.shape
 
@@ -56,15 +56,14 @@ class ExpertQuantizer(HfQuantizer):
     def get_quantize_ops(self) -> ConversionOps:
         return _Pack(self.quantization_config.format)
 
-    def _process_model_after_weight_loading(self, model: PreTrainedModel, **_: object) -> PreTrainedModel:
+    def after_loading(self, model: PreTrainedModel) -> None:
         for key, module, name in list(expert_weights(model)):
             if not isinstance(packed := weight_of(module, name), Packed):
                 raise ValueError(f"The checkpoint has no {key}, so there is nothing to pack.")
             set_packed(module, name, packed)  # the loader makes plain parameters
         serve_packed(model)
-        return model
 
-    def _dequantize(self, model: PreTrainedModel, dtype: torch.dtype | None = None) -> PreTrainedModel:
+    def expand(self, model: PreTrainedModel, dtype: torch.dtype | None) -> PreTrainedModel:
         from hf_moe.quantization.in_place import dequantize_experts
 
         return dequantize_experts(model, dtype)
@@ -85,8 +84,7 @@ class _Pack(ConversionOps):
                     f"{key} is {tuple(weight.shape)} in the checkpoint, but {tuple(expected)} by the config."
                 )
             set_packed(module, name, pack(weight.mT if module.is_transposed else weight, self.format))
-            for parameter in (getattr(module, name), getattr(module, f"{name}_scales")):
-                parameter._is_hf_initialized = True
+            mark_initialized(getattr(module, name), getattr(module, f"{name}_scales"))
             missing_keys.discard(key)
         return {}
 

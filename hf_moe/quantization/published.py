@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, Pre
 from transformers.core_model_loading import ConversionOps, WeightConverter
 from transformers.quantizers import register_quantization_config, register_quantizer
 
+from hf_moe.compat.packed import mark_initialized
 from hf_moe.kernels import Packed
 from hf_moe.kernels.packing import FP8_BLOCK, scales_shape, unpack
 from hf_moe.layers.projections import weight_of
@@ -79,7 +80,7 @@ class _PublishedConfig(ExpertQuantizationConfig):
 
 @register_quantizer(_PUBLISHED)
 class _PublishedQuantizer(ExpertQuantizer):
-    def _process_model_before_weight_loading(self, model: PreTrainedModel, **_: object) -> None:
+    def before_loading(self, model: PreTrainedModel) -> None:
         format, self._shapes = self.quantization_config.format, {}
         self._weights = packable_weights(model, format)
         for _key, module, name in self._weights:
@@ -93,8 +94,8 @@ class _PublishedQuantizer(ExpertQuantizer):
                 parts = {"": (shape, torch.float8_e4m3fn), "_scale_inv": (scales, torch.float32)}
             for suffix, (size, dtype) in parts.items():
                 setattr(module, name + suffix, nn.Parameter(torch.empty(size, dtype=dtype, device="meta"), False))
-            module._is_hf_initialized = True
-        self._dtypes = {name: parameter.dtype for name, parameter in model.named_parameters()}
+            mark_initialized(module)
+        self.dtypes = {name: parameter.dtype for name, parameter in model.named_parameters()}
 
     def update_weight_conversions(self, weight_conversions: list[Any], *_: object) -> list[Any]:
         if self.quantization_config.format == "mxfp4":
@@ -105,10 +106,11 @@ class _PublishedQuantizer(ExpertQuantizer):
         others = WeightConverter(["weight$", "weight_scale_inv"], "weight", [_Expand(self)])
         return [*map(_for_scales, stacking), *weight_conversions, others]  # the first that matches a key takes it
 
-    def _process_model_after_weight_loading(self, model: PreTrainedModel, **_: object) -> PreTrainedModel:
+    def after_loading(self, model: PreTrainedModel) -> None:
         for name, parameter in model.named_parameters():  # the loader leaves some as they were stored
-            parameter.data = parameter.data.to(self._dtypes.get(name, parameter.dtype))
-        for _key, module, name in vars(self).pop("_weights"):
+            parameter.data = parameter.data.to(self.dtypes.get(name, parameter.dtype))
+        weights, self._weights = self._weights, []  # the model keeps its quantizer
+        for _key, module, name in weights:
             if self.quantization_config.format == "mxfp4":
                 packed = Packed(_take(module, f"{name}_blocks").flatten(2), _take(module, f"{name}_scales"))
             else:
@@ -116,7 +118,6 @@ class _PublishedQuantizer(ExpertQuantizer):
                     getattr(module, name).view(torch.int8), _take(module, f"{name}_scale_inv").view(torch.int32)
                 )
             set_packed(module, name, packed)
-        return model
 
 
 class _Expand(ConversionOps):
@@ -131,7 +132,7 @@ class _Expand(ConversionOps):
     def convert(self, input_dict: dict[str, Any], full_layer_name: str = "", model: Any = None, **_: Any) -> dict:
         parts = {pattern.rstrip("$"): tensor for pattern, (tensor,) in input_dict.items()}
         weight = parts["weight"]
-        dtype = self.hf_quantizer._dtypes.get(full_layer_name, weight.dtype)
+        dtype = self.hf_quantizer.dtypes.get(full_layer_name, weight.dtype)
         if "weight_scale_inv" in parts:  # the loader may have widened the codes, which loses nothing
             codes, scales = weight.to(torch.float8_e4m3fn), parts["weight_scale_inv"].float()
             weight = unpack(Packed(codes.view(torch.int8)[None], scales.view(torch.int32)[None]), dtype)[0]

@@ -24,7 +24,7 @@ from hf_moe.runs.output.checkpoints import STATE_FILE
 from hf_moe.runs.output.record import Record, model_fingerprint
 from hf_moe.runs.output.resuming import Start, check_folder, plan_start, whole_checkpoint
 from hf_moe.runs.output.saving import rehearse, saved_shapes, write_model
-from hf_moe.runs.summary import computing_dtype, describe_model
+from hf_moe.runs.preview.summary import computing_dtype, describe_model
 from hf_moe.runs.trainer import RunTrainer
 from hf_moe.training.callback import LoadBalancingCallback
 from hf_moe.training.router_rate import RouterLearningRate

@@ -8,10 +8,10 @@ import torch
 from hf_moe.recipes.recipe import Recipe
 from hf_moe.recipes.settings import AdapterSettings
 from hf_moe.runs.console import aligned
-from hf_moe.runs.memory import Memory, memory_of
 from hf_moe.runs.model import max_length, plan_model, read_config
 from hf_moe.runs.packing import expert_format
-from hf_moe.runs.summary import describe_model, gpu_path
+from hf_moe.runs.preview.memory import Memory, memory_of
+from hf_moe.runs.preview.summary import describe_model, gpu_path
 
 _GIB = 2**30
 

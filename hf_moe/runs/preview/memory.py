@@ -10,7 +10,7 @@ from hf_moe.quantization.modules import expert_weights
 from hf_moe.recipes.recipe import Recipe
 from hf_moe.runs.model import max_length
 from hf_moe.runs.packing import expert_format
-from hf_moe.runs.summary import widths
+from hf_moe.runs.preview.summary import widths
 from hf_moe.sites import find_moe
 from hf_moe.training.logits import CHUNKS, LEAST_CHUNK
 
