@@ -13,6 +13,9 @@ from transformers.modeling_flash_attention_utils import prepare_fa_kwargs_from_p
 
 from hf_moe.data.records import Document
 from hf_moe.data.tokens import IGNORED, Tokenized
+from hf_moe.modeling.configuration import dense_type
+from hf_moe.sites import base_model_of
+from hf_moe.upcycling.blocks import text_tower
 
 logger = logging.getLogger(__name__)
 
@@ -100,11 +103,13 @@ def collate(rows: list[Row], apart: bool = False) -> dict[str, Tensor]:
 
 def keep_apart(model: PreTrainedModel) -> str | None:
     """Have `model` mask packed examples from each other, or return why it cannot."""
-    trunk = model.get_decoder()
+    trunk = text_tower(base_model_of(model))
     mixers = set(getattr(trunk.config, "layer_types", None) or ()) - _MASKED_LAYERS
     mixers |= {"convolution" for module in trunk.modules() if isinstance(module, nn.Conv1d)}
     if mixers:
-        return f"{trunk.config.model_type} has layers that no attention mask stops ({', '.join(sorted(mixers))})"
+        return f"{dense_type(trunk.config)} has layers that no attention mask stops ({', '.join(sorted(mixers))})"
+    if not trunk.is_backend_compatible():  # Such a model may drop the positions or `seq_idx` without a word.
+        return f"{dense_type(trunk.config)} does not hand further inputs on to its attention"
     trunk.register_forward_pre_hook(_mask_examples, with_kwargs=True)
     return None
 

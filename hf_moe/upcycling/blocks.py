@@ -25,9 +25,14 @@ class Slot(NamedTuple):
         setattr(self.block, self.name, layer)
 
 
+def text_tower(model: PreTrainedModel) -> PreTrainedModel:
+    """The part of `model` that reads text, without a head. `get_decoder` alone takes some heads for it."""
+    return model.base_model if model.config.get_text_config() is model.config else model.get_decoder()
+
+
 def blocks_of(model: PreTrainedModel) -> nn.ModuleList:
     """The outermost list of blocks with MLPs, in the text tower if the model has several towers."""
-    level = [model.base_model if model.config.get_text_config() is model.config else model.get_decoder()]
+    level = [text_tower(model)]
     while level:
         stacks = [module for module in level if isinstance(module, nn.ModuleList) and any(map(_mlp_name, module))]
         if len(stacks) == 1:

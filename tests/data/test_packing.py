@@ -12,6 +12,7 @@ from hf_moe.data.prepare import open_sources, prepare
 from hf_moe.data.settings import DataSettings
 from tests.data.chats import answer, chat_tokenizer, user, write_rows
 from tests.helpers import perturb, tiny_model, tiny_moe, tiny_tokenizer, tiny_trainer
+from tests.surgery.dense_models import small_model
 
 CODES = [{"prompt": f"{opening}he code is", "completion": " 4172."} for opening in ("T", "Again, t", "Once more, t")]
 TEXTS = [{"text": row["prompt"] + row["completion"]} for row in CODES]
@@ -43,6 +44,7 @@ MODELS = {
     "llama": lambda: perturb(tiny_moe()),
     "eager": lambda: tiny_model(attn_implementation="eager"),
     "borders": lambda: tiny_model(attn_implementation="by_borders"),
+    "head-named-decoder": lambda: small_model("modernbert-decoder"),
     "mixtral": lambda: tiny_model("mixtral", sliding_window=12),
     "gpt_oss": lambda: tiny_model("gpt_oss", sliding_window=12, num_local_experts=4),
 }
@@ -77,9 +79,10 @@ def test_packing_does_not_change_a_training_step(tmp_path, build, rows):
     torch.testing.assert_close(*weights)
 
 
-def test_layers_that_no_mask_stops_are_named(tmp_path, caplog):
-    model = tiny_model("lfm2", layer_types=["conv", "full_attention"])
-    with pytest.raises(ValueError, match="would see each other, since lfm2 has layers .*conv.*packing: false"):
+@pytest.mark.parametrize(("name", "reason"), [("lfm2", "has layers .*conv"), ("falcon", "does not hand further")])
+def test_a_model_that_cannot_keep_examples_apart_is_named(tmp_path, caplog, name, reason):
+    model = small_model(name)
+    with pytest.raises(ValueError, match=f"would see each other, since {name} {reason}.*packing: false"):
         prepared(tmp_path, CODES, packing=True).ready(model)
     prepared(tmp_path, CODES).ready(model)
     assert not caplog.text

@@ -1,5 +1,6 @@
 """Conversion by structure. A few types stand for all, unless `--sweep` is given (`make test-types`)."""
 
+import copy
 import re
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import torch
 from hf_moe import MoEConfig, convert_to_moe
 from hf_moe.checkpoints.loading import load_moe
 from hf_moe.cli import main
+from hf_moe.data.packing import collate, keep_apart
 from tests.conftest import ROOT
 from tests.helpers import perturb
 from tests.surgery.dense_models import VISION_LANGUAGE, dense_types, inputs, small_model
@@ -59,6 +61,15 @@ def convert_and_train(name):
     return perturb(model.eval(), std=0.01)
 
 
+def check_packing(model):
+    """Two examples in a row give what they give alone, unless the model is known not to keep them apart."""
+    ids, model = inputs("text")["input_ids"], copy.deepcopy(model)
+    row = dict.fromkeys(["input_ids", "labels"], ids.flatten().tolist()) | {"position_ids": [*range(12)] * 2}
+    if not keep_apart(model):
+        packed = model(**collate([row], apart=True)).logits
+        torch.testing.assert_close(packed[0], model(input_ids=ids).logits.flatten(0, 1), rtol=0, atol=1e-4)
+
+
 def listed(start):
     """The types in the manual's paragraph that has this start."""
     (paragraph,) = (part for part in (ROOT / "docs/make/models.md").read_text().split("\n\n") if part.startswith(start))
@@ -75,6 +86,7 @@ def test_each_type_converts_trains_and_reloads_or_is_refused_untouched(request, 
             if isinstance(model := convert_and_train(name), str):
                 refused[name] = model
                 continue
+            check_packing(model)
             model.save_pretrained(tmp_path / name)
         except Exception as error:  # so that one run shows them all
             faults[name] = repr(error)
