@@ -51,6 +51,8 @@ TARGETS = {
     "qwen3_vl": Target("Qwen3-VL-MoE", "qwen3_vl_moe"),
     "qwen3_5": Target("Qwen3.5-MoE", "qwen3_5_moe"),
     "qwen3_5_text": Target("Qwen3.5-MoE", "qwen3_5_moe_text"),
+    "qwen4": Target("Qwen4-MoE", "qwen4_moe"),
+    "qwen4_text": Target("Qwen4-MoE", "qwen4_moe_text"),
     "cohere2": Target("Cohere2-MoE", "cohere2_moe", renormalises=True),
     "ernie4_5": Target("ERNIE-4.5-MoE", "ernie4_5_moe", _ERNIE),
     "granite": Target("Granite-MoE", "granitemoe"),

@@ -53,6 +53,7 @@ VISION_LANGUAGE = {
     "llava": {"vision_config": _VIT, "image_token_index": IMAGE},
     "qwen2_5_vl": {"vision_config": _QWEN_VISION, **_QWEN},
     "qwen3_5": {"vision_config": _QWEN_VISION, **_QWEN},
+    "qwen4": {"vision_config": _QWEN_VISION, **_QWEN},
     "qwen3_vl": {"vision_config": _QWEN_VISION | {"deepstack_visual_indexes": [0]}, **_QWEN},
 }
 
