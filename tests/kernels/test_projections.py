@@ -101,8 +101,8 @@ def test_the_kernels_decode_as_the_twin_does_bit_for_bit(gpu, format, tokens):
 
 @pytest.mark.parametrize("format", [None, *FORMATS])
 def test_many_waves_repeat_bit_for_bit(gpu, format, monkeypatch):
-    if tiles.decodes("sm90", 1):
-        monkeypatch.setattr(tiles, "decodes", lambda backend, *_: backend == "sm90")
+    decodes = tiles.decodes
+    monkeypatch.setattr(tiles, "decodes", lambda backend, _: decodes(backend, 1))  # however many rows
     case = make(gpu, BF16, tokens=9001, hidden=1088, inner=448, experts=37, k=3)
     case = lora(case.pack(format) if format else case)
     check(case, BF16, SLACK)

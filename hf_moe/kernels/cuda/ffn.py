@@ -49,7 +49,7 @@ def forward(
     yield from routing.rank("Sort", index, weights, flat_plan, num_experts)
     yield from layer.compact_factors()
     x_rows = yield from layer.rows_of(x, y)  # where the results will lie, once they have served
-    lora = yield from layer.lora(layer.thin(x, x_rows), layer.up_factors, x_narrow)
+    lora = yield from layer.lora(x_rows, layer.up_factors, x_narrow)
     weight = yield from layer.readable(up.weight)
     yield from layer.gemms.up(x_rows, weight, up.bias, lora, settings.formula, a, h)
     lora = yield from layer.lora(a, layer.down_factors, a_narrow)
@@ -83,7 +83,7 @@ def backward(
     x_rows = Tokens(x) if d_up.stored is None else (yield from layer.rows_of(x))
     if d_down.b is not None:
         yield from rows.scale(a_narrow, plan, a_narrow := a_narrow.new(*a_narrow.shape))
-    lora: Any = yield from layer.lora(layer.thin(dy, dy_rows), layer.down_factors[::-1])
+    lora: Any = yield from layer.lora(dy_rows, layer.down_factors[::-1])
     weight = yield from layer.readable(down.weight.mT)
     dots = yield from gemms.down_gradient(dy_rows, weight, lora, settings.formula, h, dh, scaled)
 
@@ -91,7 +91,7 @@ def backward(
     if d_down.a is not None:
         thin.append(gradients.of_factor(scaled, lora.narrow, d_down.a))
     if d_down.b is not None:
-        thin.append(gradients.of_factor(layer.thin(dy, dy_rows), a_narrow, d_down.b.mT, settings.down_scale))
+        thin.append(gradients.of_factor(dy_rows, a_narrow, d_down.b.mT, settings.down_scale))
     if d_up.b is not None:
         thin.append(gradients.of_factor(dh, x_narrow, d_up.b.mT, settings.up_scale))
     lora = yield from layer.lora(dh, layer.up_factors[::-1], beside=thin)
@@ -124,16 +124,10 @@ class _Layer:
     """The steps that both directions take."""
 
     def __init__(self, settings: Settings, plan: PlanAddresses, up: Parts, down: Parts) -> None:
-        self.plan, self.gemms, self._settings, self._scratch = (
-            plan,
-            Gemms(settings.backend, plan),
-            settings,
-            up.stored.scratch,
-        )
-        self.up_factors, self.down_factors = (
-            self._factors(up, settings.up_scale),
-            self._factors(down, settings.down_scale),
-        )
+        self.plan, self.gemms = plan, Gemms(settings.backend, plan)
+        self._settings, self._scratch = settings, up.stored.scratch
+        self.up_factors = self._factors(up, settings.up_scale)
+        self.down_factors = self._factors(down, settings.down_scale)
         packed = [math.prod(parts.weight.stored_shape) for parts in (up, down) if parts.scales is not None]
         decodes = bool(packed) and tiles.decodes(settings.backend, plan.size / plan.num_experts)
         self._room = self._scratch.new((max(packed),), settings.dtype) if packed and not decodes else None
@@ -157,9 +151,6 @@ class _Layer:
         room = self.new_rows(tokens.shape[1]) if room is None else room
         yield from rows.scatter(tokens, self.plan.rows, self._settings.top_k, room)
         return room
-
-    def thin(self, tokens: Buffer, copied: Rows) -> Rows:
-        return Tokens(tokens) if tiles.thin_gathers() else copied
 
     def readable(self, weight: Weight) -> Making[Weight]:
         """The weight as the next GEMM should take it. Packed ones take turns in one buffer, if they are expanded."""

@@ -26,10 +26,6 @@ def gathers(backend: str, wide: int) -> bool:
     return backend == "sm80" or wide < 1024
 
 
-def thin_gathers() -> bool:
-    return False
-
-
 def decodes(backend: str, rows_each: float) -> bool:
     """Whether GEMMs should decode packed weights as they read them, or have them expanded first."""
     return backend == "sm90" and rows_each <= 256
