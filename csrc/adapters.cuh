@@ -1,7 +1,7 @@
 // LoRA's factors, between the layout of their owner and that of the GEMMs.
 //
-// The owner holds a factor as (E, rank, width) with any strides and dtype; PEFT's B has the experts innermost. The GEMMs
-// read it, and write its gradient, as contiguous (E, padded, width), the rank padded with zeros to a multiple of 8.
+// The owner holds a factor as (E, rank, width) with any strides and dtype; PEFT's B has the experts innermost. The
+// GEMMs read it, and write its gradient, as contiguous (E, padded, width), with zeros up to a multiple of 8 ranks.
 #pragma once
 #include "common.cuh"
 
@@ -43,7 +43,8 @@ struct FactorTile {
     if (threadIdx.x < SIDE) {
       const int2 at = owner(threadIdx.x);
       const i64 offset = at.x * factor.expert_stride + at.y * factor.rank_stride + first_column * factor.column_stride;
-      starts[threadIdx.x] = at.x < experts && at.y < factor.rank ? static_cast<Stored*>(factor.strided) + offset : nullptr;
+      const bool held = at.x < experts && at.y < factor.rank;
+      starts[threadIdx.x] = held ? static_cast<Stored*>(factor.strided) + offset : nullptr;
     }
     __syncthreads();
     return starts;
@@ -56,7 +57,8 @@ struct FactorTile {
 #pragma unroll
     for (int i = 0; i < SIDE; i += THREADS / SIDE) {
       const int slow = i + threadIdx.x / SIDE, row = stride == 1 ? slow : fast, column = stride == 1 ? fast : slow;
-      visit(i / (THREADS / SIDE), row, column, starts[row] && column < columns ? starts[row] + column * stride : nullptr);
+      const bool held = starts[row] && column < columns;
+      visit(i / (THREADS / SIDE), row, column, held ? starts[row] + column * stride : nullptr);
     }
   }
 

@@ -152,7 +152,8 @@ template <class T, class Format> struct Dequantize {
   static void run(const Params& p) {
     __shared__ uint4 traded[THREADS / 32][128];
     grid_dependency_sync();
-    const u32 across = p.weight.width / RUN, runs = p.weight.height * across, index = blockIdx.x * THREADS + threadIdx.x;
+    const u32 across = p.weight.width / RUN, runs = p.weight.height * across;
+    const u32 index = blockIdx.x * THREADS + threadIdx.x;
     const int expert = blockIdx.y, lane = lane_id();
     uint4* const own = traded[threadIdx.x / 32];
     if (index < runs) {

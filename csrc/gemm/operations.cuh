@@ -29,7 +29,7 @@ template <int M_BOXES_, int N_BOXES_, bool GATHERS_, class Packing_, int LORA_SL
 };
 
 // A is routed rows (R, k), and B the expert's weight: (width, k), or (k, width) if TRANSPOSED. The width is n times the
-// PARTS of the activation that follows. Each two boxes of a gated one hold the gates and the ups of the same 64 outputs.
+// PARTS of the activation that follows. Each two boxes of a gated one hold the gates and ups of the same 64 outputs.
 template <class T, class Loop, bool TRANSPOSED, class Activation = NoActivation> struct RowProduct : Loop {
   using Number = T;
   static constexpr bool A_TRANSPOSED = false, B_TRANSPOSED = TRANSPOSED;
@@ -82,7 +82,8 @@ template <class Product, bool PRESENT> struct Bias {
 };
 
 // On Hopper a store waits for all that the thread has asked of global memory, so such traffic is kept away from it.
-template <class T, bool FLIPPED = false, class Store> inline void store_box(Store& store, Box box, const Accumulator& sums) {
+template <class T, bool FLIPPED = false, class Store>
+inline void store_box(Store& store, Box box, const Accumulator& sums) {
   Fragment rounded[1];
   round_to<T>(rounded[0], sums);
   store.template write<FLIPPED>(box, rounded);
@@ -143,9 +144,6 @@ struct Up : RowProduct<T, Loop, TRANSPOSED, Activation> {
   }
 };
 
-#ifndef AHEAD
-#define AHEAD 2 * turn
-#endif
 // From g = a b^T and the saved pre-activation: its gradient, in out[0] and if gated out[1]; if KEEPS, s * activation in
 // the next; and dots[row, column tile] = this tile's share of <g, activation>.
 template <class T, class Loop, bool TRANSPOSED, class Activation, bool KEEPS>
@@ -157,7 +155,7 @@ struct DownGradient : RowProduct<T, Loop, TRANSPOSED> {
   float scale[Loop::M_BOXES][2];
   Fragment h[BOXES][PARTS];
 
-  static constexpr int loaded(int turn) { return turn < 0 ? EARLY : (EARLY ? EARLY : 1) + AHEAD; }
+  static constexpr int loaded(int turn) { return turn < 0 ? EARLY : (EARLY ? EARLY : 1) + 2 * turn; }
 
   static Box box(const Tile& tile, int turn) {
     return DownGradient::out_box(tile, turn / Loop::N_BOXES, turn % Loop::N_BOXES);
@@ -199,7 +197,8 @@ struct DownGradient : RowProduct<T, Loop, TRANSPOSED> {
         const float s = scale[i][pair % 2], gx = g[2 * pair], gy = g[2 * pair + 1];
         dot[i][pair % 2] = fmaf(gx, x.value, fmaf(gy, y.value, dot[i][pair % 2]));
 #pragma unroll
-        for (int part = 0; part < PARTS; ++part) out[part][pair] = pack<T>(s * gx * x.slope[part], s * gy * y.slope[part]);
+        for (int part = 0; part < PARTS; ++part)
+          out[part][pair] = pack<T>(s * gx * x.slope[part], s * gy * y.slope[part]);
         if constexpr (KEEPS) out[PARTS][pair] = pack<T>(s * x.value, s * y.value);
       }
       if constexpr (Activation::INTERLEAVED) Interleaving().interleave(out);

@@ -1,7 +1,8 @@
 // Runs an operation (operations.cuh) on any GPU from Ampere on: cp.async, ldmatrix and mma.sync.
 //
-// One block fills a multiprocessor, with as many STAGES as its shared memory holds. Its two warpgroups take neighbouring
-// tiles, and share their boxes of A. Each warp owns 16 rows of both, as under wgmma, so the operations serve unchanged.
+// One block fills a multiprocessor, with as many STAGES as its shared memory holds. Its two warpgroups take
+// neighbouring tiles, and share their boxes of A. Each warp owns 16 rows of both, as under wgmma, so the operations
+// serve unchanged.
 #pragma once
 #include "gemm/operations.cuh"
 
@@ -11,7 +12,9 @@ template <class Op, int STAGES> struct Sm80 {
   static_assert(Op::M_BOXES == 2 && N_BOXES <= 2 && !Op::PACKED);
 
   static int group() { return threadIdx.x / 128; }
-  static u32 a(int stage, int i) { return shared_address(dynamic_shared) + ((2 + 2 * N_BOXES) * stage + i) * BOX_BYTES; }
+  static u32 a(int stage, int i) {
+    return shared_address(dynamic_shared) + ((2 + 2 * N_BOXES) * stage + i) * BOX_BYTES;
+  }
   static u32 b(int stage, int j) { return a(stage, 2 + group() * N_BOXES + j); }
 
   // Writes boxes straight from registers. Four lanes trade pairs until each has a whole row of one 8 x 8 matrix.

@@ -65,8 +65,8 @@ template <class Op> struct Sm90 {
     wgmma_wait<1>();
   }
 
-  // Makes the first M_BOXES boxes of A, of those that this warpgroup holds, into results. Rows past an expert's end thus
-  // cost no products. `meanwhile` runs in the shadow of the last ones.
+  // Makes the first M_BOXES boxes of A, of those that this warpgroup holds, into results. Rows past an expert's end
+  // thus cost no products. `meanwhile` runs in the shadow of the last ones.
   template <int M_BOXES, class Meanwhile>
   static void make_tile(const Params& p, const Tile& tile, Stages& pipeline, Store& store, Meanwhile meanwhile) {
     const int group = store.group;

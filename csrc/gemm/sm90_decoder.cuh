@@ -1,7 +1,7 @@
 // Packed weights on their way from global to shared memory, on Hopper.
 //
-// Decoding is bound by the integer pipes, which one warp to a scheduler cannot fill. So it falls to the eight warps that
-// multiply: each decodes its share of the next step while the tensor cores work on this one.
+// Decoding is bound by the integer pipes, which one warp to a scheduler cannot fill. So it falls to the eight warps
+// that multiply: each decodes its share of the next step while the tensor cores work on this one.
 #pragma once
 #include "gemm/sm90_producer.cuh"
 

@@ -103,7 +103,6 @@ def _options(source: Source, architecture: str) -> list[str]:
     options = [f"--gpu-architecture={architecture}", "--std=c++17", "--device-as-default-execution-space"]
     if os.environ.get("HF_MOE_BOUNDED_WAITS"):  # for work on the kernels: a deadlock then traps
         options.append("-DBOUNDED_WAITS")
-    options += os.environ.get("HF_MOE_EXPERIMENT", "").split()
     defines = {
         "NAME": source.name,
         "HEADER": f"<{source.header}>",
