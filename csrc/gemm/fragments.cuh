@@ -53,42 +53,35 @@ struct Interleaving {
 // alike, so each thread keeps its own four pairs out of every 32 columns side by side. They then move 16 bytes at a
 // time with no trip through shared memory. A row holds n rounded up to 32, times PARTS.
 template <int PARTS> struct Saved {
-  static constexpr int GROUP = 4 * PARTS;  // the chunks that 32 columns take
-  uint4* origin;                           // this thread's first chunk in the tile
-  int stride, rows, groups;                // the last two count from there to the matrix's end
-
-  Saved(const GemmParams& p, int top, int bottom, int column) : stride(ceil_div(p.n, 32) * GROUP) {
-    rows = p.saved ? bottom - top - pair_row(0) : 0, groups = ceil_div(p.n - column, 32);
-    origin = p.saved + (i64(top + pair_row(0)) * stride + column / 32 * GROUP + lane_id() % 4);
+  // Where a thread's quarter q of a box lies (row q % 2, columns from 32 * (q / 2)), or null outside the matrix.
+  static uint4* at(const GemmParams& p, Box box, int part, int q) {
+    const int row = box.row + pair_row(q), group = box.column / 32 + q / 2, groups = ceil_div(p.n, 32);
+    if (!p.saved || row >= box.row_end || group >= groups) return nullptr;
+    return p.saved + ((i64(row) * groups + group) * PARTS + part) * 4 + lane_id() % 4;
   }
 
-  // A thread's quarter q of the tile's box (i, j) is its row q % 2, and the columns from 32 * (q / 2).
-  bool holds(int i, int j, int q) const { return i * BOX + q % 2 * 8 < rows && 2 * j + q / 2 < groups; }
-  uint4* at(int i, int j, int q) const { return origin + (i * BOX + q % 2 * 8) * stride + (2 * j + q / 2) * GROUP; }
-
-  void store(int i, int j, int part, const Fragment& h) const {
+  static void store(const GemmParams& p, Box box, int part, const Fragment& h) {
 #pragma unroll
     for (int q = 0; q < 4; ++q) {
       const u32* const own = h + q / 2 * 8 + q % 2;
-      if (holds(i, j, q)) __stcs(at(i, j, q) + 4 * part, uint4{own[0], own[2], own[4], own[6]});
+      if (uint4* const to = at(p, box, part, q)) __stcs(to, uint4{own[0], own[2], own[4], own[6]});
     }
   }
 
-  void load(int i, int j, Fragment (&h)[PARTS]) const {
+  static void load(const GemmParams& p, Box box, Fragment (&h)[PARTS]) {
 #pragma unroll
     for (int part = 0; part < PARTS; ++part)
 #pragma unroll
       for (int q = 0; q < 4; ++q) {
-        const uint4 words = holds(i, j, q) ? __ldcs(at(i, j, q) + 4 * part) : uint4{};
+        const uint4* const from = at(p, box, part, q);
+        const uint4 words = from ? __ldcs(from) : uint4{};
         u32* const own = h[part] + q / 2 * 8 + q % 2;
         own[0] = words.x, own[2] = words.y, own[4] = words.z, own[6] = words.w;
       }
   }
 
-  // The four lanes that share two rows each ask for one quarter.
-  void prefetch(int i, int j) const {
-#pragma unroll
-    for (int part = 0; part < PARTS; ++part)
-      if (holds(i, j, lane_id() % 4)) prefetch_to_l2(at(i, j, lane_id() % 4) + 4 * part);
+  // The four lanes that share two rows each ask for one quarter's line.
+  static void prefetch(const GemmParams& p, Box box) {
+    if (const uint4* const from = at(p, box, 0, lane_id() % 4)) prefetch_to_l2(from);
   }
 };

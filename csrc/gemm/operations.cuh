@@ -136,11 +136,11 @@ struct Up : RowProduct<T, Loop, TRANSPOSED, Activation> {
         for (int at = 0; at < 2 * PAIRS; ++at) h[0][at] = Activation::template at<T>(h[0][at], h[PARTS - 1][at]).value;
         store_box<T>(store, this->out_box(tile, i, j / PARTS), h[0]);
       }
-    const Saved<PARTS> saved(p, tile.m, tile.m_end, tile.n);
 #pragma unroll
     for (int i = 0; i < M_BOXES; ++i)
 #pragma unroll
-      for (int j = 0; j < Loop::N_BOXES; ++j) saved.store(i, j / PARTS, j % PARTS, kept[i][j]);
+      for (int j = 0; j < Loop::N_BOXES; ++j)
+        Saved<PARTS>::store(p, this->out_box(tile, i, j / PARTS), j % PARTS, kept[i][j]);
   }
 };
 
@@ -149,13 +149,10 @@ struct Up : RowProduct<T, Loop, TRANSPOSED, Activation> {
 template <class T, class Loop, bool TRANSPOSED, class Activation, bool KEEPS>
 struct DownGradient : RowProduct<T, Loop, TRANSPOSED> {
   static constexpr int PARTS = Activation::PARTS, BOXES = Loop::M_BOXES * Loop::N_BOXES, OUTPUTS = PARTS + KEEPS;
-  // As many boxes of h as registers allow are loaded before the main loop, and two more before each later box.
-  static constexpr int EARLY = Loop::PACKED ? 0 : PARTS == 1 ? BOXES : 1;
-  Saved<PARTS> saved;
+  // As many boxes of h as registers allow are loaded before the main loop, and two more after each box has left.
+  static constexpr int EARLY = PARTS == 1 && !Loop::PACKED ? BOXES : 1;
   float scale[Loop::M_BOXES][2];
   Fragment h[BOXES][PARTS];
-
-  static constexpr int loaded(int turn) { return turn < 0 ? EARLY : (EARLY ? EARLY : 1) + 2 * turn; }
 
   static Box box(const Tile& tile, int turn) {
     return DownGradient::out_box(tile, turn / Loop::N_BOXES, turn % Loop::N_BOXES);
@@ -166,11 +163,11 @@ struct DownGradient : RowProduct<T, Loop, TRANSPOSED> {
     return box;
   }
 
-  DownGradient(const GemmParams& p, const Tile& tile) : saved(p, tile.m, tile.m_end, tile.n) {
+  DownGradient(const GemmParams& p, const Tile& tile) {
 #pragma unroll
     for (int turn = 0; turn < BOXES; ++turn) {
-      if (turn < EARLY) saved.load(turn / Loop::N_BOXES, turn % Loop::N_BOXES, h[turn]);
-      else saved.prefetch(turn / Loop::N_BOXES, turn % Loop::N_BOXES);
+      if (turn < EARLY) Saved<PARTS>::load(p, box(tile, turn), h[turn]);
+      else Saved<PARTS>::prefetch(p, box(tile, turn));
     }
 #pragma unroll
     for (int i = 0; i < 2 * Loop::M_BOXES; ++i) {
@@ -184,9 +181,6 @@ struct DownGradient : RowProduct<T, Loop, TRANSPOSED> {
     float dot[M_BOXES][2] = {};
 #pragma unroll
     for (int turn = 0; turn < M_BOXES * Loop::N_BOXES; ++turn) {
-#pragma unroll
-      for (int next = loaded(turn - 1); next < loaded(turn); ++next)
-        if (next < M_BOXES * Loop::N_BOXES) saved.load(next / Loop::N_BOXES, next % Loop::N_BOXES, h[next]);
       const int i = turn / Loop::N_BOXES;
       const Accumulator& g = sums[i][turn % Loop::N_BOXES];
       Fragment out[OUTPUTS];
@@ -203,6 +197,9 @@ struct DownGradient : RowProduct<T, Loop, TRANSPOSED> {
       }
       if constexpr (Activation::INTERLEAVED) Interleaving().interleave(out);
       store.template write<false>(box(tile, turn), out);
+#pragma unroll
+      for (int next = EARLY + 2 * turn; next < EARLY + 2 * turn + 2; ++next)
+        if (next < M_BOXES * Loop::N_BOXES) Saved<PARTS>::load(p, box(tile, next), h[next]);
     }
 #pragma unroll
     for (int i = 0; i < 2 * M_BOXES; ++i) {

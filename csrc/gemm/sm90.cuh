@@ -5,7 +5,7 @@
 // tiles in ping-pong, so that one has the tensor cores during the other's epilogue.
 // Partner blocks keep in step: a stage is refilled when both have done with it, since either may load B for the two.
 #pragma once
-#include "gemm/sm90_decoder.cuh"
+#include "gemm/sm90_producer.cuh"
 
 template <class Op> struct Sm90 {
   using Params = GemmParams;
@@ -71,19 +71,15 @@ template <class Op> struct Sm90 {
   static void make_tile(const Params& p, const Tile& tile, Stages& pipeline, Store& store, Meanwhile meanwhile) {
     const int group = store.group;
     Op op(p, tile);
-    Decoder<Op> decoder(p, tile, group);
-    decoder.fill(pipeline, 0);
     // wgmma could ignore what these hold at first, but the compiler would not know, and would never free them.
     Accumulator sums[M_BOXES][Op::N_BOXES] = {};
     pin(sums);
     Barrier previous;
     if (PINGPONG) sync_threads(TURN_SYNC + group, 256);
-    for (int step = 0, steps = tile.steps(); step < steps; ++step) {
+    for (int step = 0, steps = tile.steps(); step < steps; ++step, pipeline.advance()) {
       multiply<Op::B_TRANSPOSED>(sums, pipeline, group, SLICES);
       if (step > 0) release(previous);
       previous = pipeline.empty();
-      pipeline.advance();
-      if (step + 1 < steps) decoder.fill(pipeline, step + 1);
     }
 #pragma unroll
     for (int step = 0; step < Op::LORA_STEPS; ++step, pipeline.advance()) {
@@ -119,9 +115,7 @@ template <class Op> struct Sm90 {
       } else if (tile.boxes()) {
         make_tile<1>(p, tile, pipeline, store, [&] { next = own_next(true); });
       } else {
-        Decoder<Op> decoder(p, tile, group);
         for (int step = 0; step < tile.steps() + Op::LORA_STEPS; ++step, pipeline.advance()) {
-          if (step < tile.steps()) decoder.fill(pipeline, step);
           pipeline.full().wait(pipeline.phase);
           release(pipeline.empty());
         }

@@ -87,6 +87,13 @@ inline void tma_store(const Matrix& to, Box box, u32 from) {
                ::"l"(to.tensor_map), COORDINATES(box), "r"(from) : "memory");
 }
 
+// Copies part of this block's shared memory to the same place in the other's, and reports to the barrier there.
+inline void copy_to_partner(u32 address, int bytes, Barrier done) {
+  asm volatile("{.reg .b32 to, twin; mapa.shared::cluster.u32 to, %0, %3; mapa.shared::cluster.u32 twin, %2, %3; "
+               "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [to], [%0], %1, [twin];}"
+               ::"r"(address), "r"(bytes), "r"(done.address), "r"(1 - blockIdx.x % 2) : "memory");
+}
+
 inline void store_shared(u32 address, uint4 words) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};"
                ::"r"(address), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w) : "memory");
