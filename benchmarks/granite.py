@@ -17,7 +17,8 @@ from hf_moe.recipes.recipe import Recipe, read_recipe
 from hf_moe.runs.run import run_recipe
 
 WAYS = ["peft", "bf16", "nf4", "mxfp4", "fp8"]
-SHORT = {"max_steps": "16", "per_device_train_batch_size": "2", "max_eval_samples": "24", "logging_steps": "4"}
+SHORT = {"max_steps": "12", "per_device_train_batch_size": "2", "logging_steps": "4"}
+SHORT |= {"max_eval_samples": "16", "per_device_eval_batch_size": "8"}
 
 
 def with_plain_peft(recipe: Recipe) -> Trainer:
