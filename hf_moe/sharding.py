@@ -151,7 +151,7 @@ def gather_state(model: Any) -> dict[str, Any]:
 def _place_experts(model: PreTrainedModel, sharding: Sharding) -> None:
     for site in find_moe(model):
         keep_own_experts(site.experts, sharding.mesh, sharding.num_experts)
-        fuse_adapters(site.module)
+        fuse_adapters(site.module.experts)
         site.spread(MeshExchange(sharding.mesh, sharding.schedule))
 
 

@@ -12,7 +12,6 @@ from transformers import Cache
 
 from hf_moe.compat.compiler import flatten, inductor, let_vary
 from hf_moe.compiling.replay import Checkpointed
-from hf_moe.experts.lora import adopt_wrappers
 from hf_moe.sites import Blocks, Site
 from hf_moe.sites.blocks import run_block
 from hf_moe.sites.site import Observed
@@ -45,8 +44,6 @@ class CompiledBlocks(Blocks):
         if any(isinstance(value, Cache) for value in (*args, *forward.keywords.values())):
             warnings.warn("A pass that fills a cache is not compiled. Train with use_cache=False.", stacklevel=1)
             return run_block(forward, sites, *args)
-        for site in sites:
-            adopt_wrappers(site.module)
         self._note_sizes(args[2], (args, forward.keywords))
         return self._compiled(forward, sites, *args)
 

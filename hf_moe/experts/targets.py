@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from hf_moe.layers import Experts
 from hf_moe.layers.projections import names
 
 _MLP_NAMES = ("gate_proj", "up_proj", "down_proj", "gate_up_proj", "c_fc")
@@ -46,22 +47,25 @@ class _Watch:
 
 
 def _warn_of_misses(model: nn.Module, adapter: str, config: Any) -> None:
-    experts = next((module for module in model.modules() if hasattr(module, "has_gate")), None)
-    if experts is None:
+    experts = next((m for m in model.modules() if isinstance(m, Experts) or hasattr(m, "has_gate")), None)
+    if experts is None or isinstance(experts, nn.ModuleList):  # PEFT finds the layers of experts that are modules
         return
+    if hasattr(experts, "has_gate"):
+        way_out = f"Use target_parameters={[f'experts.{name}' for name in names(experts)]}."
+    else:
+        way_out = f"{type(experts).__name__} take no adapter. Train them as they are, without PEFT."
     wrapped = {
         f"{prefix.replace('.base_layer', '')}.{module.parameter_name}"
         for prefix, module in model.named_modules()
         if "parameter_name" in vars(module) and adapter in getattr(module, "lora_A", ())
     }
-    right = f"target_parameters={[f'experts.{name}' for name in names(experts)]}"
     for target in getattr(config, "target_parameters", None) or ():
         if not any(f".{name}".endswith(f".{target}") for name in wrapped):
-            warnings.warn(f"target_parameters has {target!r}, which matched nothing. Use {right}.", stacklevel=1)
+            warnings.warn(f"target_parameters has {target!r}, which matched nothing. {way_out}", stacklevel=1)
     if (named := _mlp_targets(config)) and not any("experts." in name for name in wrapped):
         warnings.warn(
             f"target_modules names {', '.join(named)}, but the experts are stacked parameters and no modules, so "
-            f"they got no adapter. Add {right}.",
+            f"they got no adapter. {way_out}",
             stacklevel=1,
         )
 

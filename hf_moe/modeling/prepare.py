@@ -53,7 +53,7 @@ def prepare_moe(
     if any(isinstance(site, StockSite) for site in sites):
         switch_experts(inner, "hf_moe")
     for site in sites:
-        fuse_adapters(site.module)
+        fuse_adapters(site.module.experts)
         trace_activation(site.experts)
     watch_targets(inner)
     _warn_of_bitsandbytes(inner)

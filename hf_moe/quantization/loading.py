@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import register_quantizer
 
-from hf_moe.compat.models import switch_experts
+from hf_moe.compat.models import experts_implementation, switch_experts
 from hf_moe.compat.packed import Quantizer, mark_initialized, save_under_own_names
 from hf_moe.experts.lora import fuse_adapters
 from hf_moe.experts.targets import watch_targets
@@ -16,7 +16,7 @@ from hf_moe.kernels import Packed
 from hf_moe.kernels.packing import check_width, pack
 from hf_moe.layers.projections import weight_of
 from hf_moe.quantization.config import METHOD
-from hf_moe.quantization.modules import expert_weights, packed_bytes, set_packed
+from hf_moe.quantization.modules import expert_weights, packed_bytes, packed_format, set_packed
 from hf_moe.sites import StockSite, base_model_of, find_moe
 
 
@@ -105,9 +105,21 @@ def serve_packed(model: nn.Module) -> None:
     """Only our kernels and our kind of adapter can read packed weights, so a packed model needs no `prepare_moe`."""
     sites = find_moe(model)
     for site in sites:
-        fuse_adapters(site.module)
+        fuse_adapters(site.module.experts)
     if (inner := base_model_of(model)) is not None:
         save_under_own_names(inner, True)
         watch_targets(inner)
         if any(isinstance(site, StockSite) for site in sites):
             switch_experts(inner, "hf_moe")
+            if "_reads_packed" not in vars(trunk := inner.base_model):
+                vars(trunk)["_reads_packed"] = True
+                trunk.register_forward_pre_hook(_check_implementation)
+
+
+def _check_implementation(trunk: PreTrainedModel, _: tuple) -> None:
+    implementation = experts_implementation(trunk.config.get_text_config())
+    if implementation != "hf_moe" and packed_format(trunk):
+        raise ValueError(
+            f"experts_implementation={implementation!r} cannot read packed experts. Set it back to 'hf_moe', or call "
+            "hf_moe.dequantize_experts(model)."
+        )

@@ -99,7 +99,7 @@ class Site:
     def obstacle_to_spreading(self) -> str | None:
         """Why the experts cannot be cut into ranks' parts, if they cannot."""
         experts = self.experts
-        if unfused := unfused_wrapper(self.module):
+        if unfused := unfused_wrapper(self.module.experts):
             return f"have {unfused}, which needs all of them on one rank. Use LoRA on their two weights only"
         lengths = {stack.shape[:1] for stack in experts.parameters(recurse=False)}
         if len(lengths) != 1 or any(buffer.ndim for buffer in experts.buffers()):  # a scalar serves them all

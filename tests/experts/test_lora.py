@@ -18,8 +18,10 @@ def plain(name, **settings):
     """PEFT's own results, from a model whose wrappers nothing may adopt."""
     model = build(name)
     for site in find_moe(model):
-        site.module._forward_pre_hooks.clear()
-    return adapt(model, **settings)
+        vars(site.experts).pop("_fuses_adapters", None)
+    model = adapt(model, **settings)
+    assert type(find_moe(model)[0].module.experts) is ParamWrapper
+    return model
 
 
 @pytest.fixture
@@ -67,6 +69,7 @@ def test_float32_adapters_on_bfloat16_experts(device, name):
     [
         {"use_rslora": True},
         {"r": 1},
+        {"r": 256},
         {"rank_pattern": {"down_proj": 9}, "alpha_pattern": {"gate_up_proj": 3}},
         {"target_parameters": ["experts.down_proj"], "target_modules": ["q_proj"]},
     ],
@@ -78,7 +81,9 @@ def test_pefts_options(settings, fused):
 
 def test_an_adapter_on_a_bias_stays_pefts_own():
     targets = {"target_parameters": ["experts.down_proj", "experts.down_proj_bias"]}
-    assert_near(results(prepare_moe(adapt(build("gpt_oss"), **targets))), results(plain("gpt_oss", **targets)), 1e-4)
+    with pytest.warns(UserWarning, match="down_proj_bias is not fused"):
+        ours = prepare_moe(adapt(build("gpt_oss"), **targets))
+    assert_near(results(ours), results(plain("gpt_oss", **targets)), 1e-4)
 
 
 def test_several_adapters_and_none(fused):

@@ -56,6 +56,11 @@ def test_a_target_parameter_that_matched_nothing_is_named(use):
         use(model)
 
 
+def test_low_rank_experts_are_said_to_take_no_adapter():
+    with pytest.warns(UserWarning, match="LowRankExperts take no adapter"):
+        get_peft_model(tiny_moe(expert_rank=2), LoraConfig(**USUAL))(IDS)
+
+
 def test_each_adapter_is_judged_by_itself():
     model = adapt(tiny_moe())
     assert_silent(model, IDS)

@@ -92,6 +92,11 @@ def test_what_cannot_be_done_is_named(tmp_path):
         model.requires_grad_()
     with pytest.raises(ValueError, match="purely quantized"):
         Trainer(model, TrainingArguments(tmp_path))
+    model.set_experts_implementation("eager")
+    with pytest.raises(ValueError, match="'eager' cannot read packed experts"):
+        results(model)
+    with pytest.raises(ValueError, match="packed. Call hf_moe.dequantize_experts"):
+        adapt(model).merge_and_unload()  # with no forward pass and no prepare_moe before
     with pytest.raises(ValueError, match="'int4' is no format"):
         ExpertQuantizationConfig("int4")
     with pytest.raises(ValueError, match="Linear has no stacked feed-forward experts"):
