@@ -27,7 +27,7 @@ def row(gpus: int, ep: int, args: argparse.Namespace) -> str:
 
     times = " | ".join(f"{1e3 * seconds:.0f}" for seconds in (compute, exchange, weights))
     shares = " | ".join(f"{compute / (compute + exposed + weights):.0%}" for exposed in (exchange, scheduled))
-    return f"| {gpus} | {dp} × {ep} | {16 * held / 1e9:.0f} | {times} | {shares} |"
+    return f"| {gpus} | {dp} × {ep} | {16 * held / 2**30:.0f} | {times} | {shares} |"
 
 
 def main() -> None:
@@ -40,7 +40,8 @@ def main() -> None:
     parser.add_argument("--within", type=float, default=300e9, help="bytes a second from a GPU within its node")
     parser.add_argument("--between", type=float, default=40e9, help="bytes a second from a GPU to other nodes")
     args = parser.parse_args()
-    print("| GPUs | dp × ep | State, GB | Compute, ms | Tokens, ms | Weights, ms | Computing, plain | `group_size=8` |")
+    print("| GPUs | dp × ep | State, GiB | Compute, ms | Tokens, ms | Weights, ms | Computing, plain | `group_size=8` |")
+    print("|---" * 8 + "|")
     for gpus, ep in LAYOUTS:
         print(row(gpus, ep, args))
 

@@ -48,11 +48,15 @@ def _summary(plan: "PreTrainedModel") -> str:
         "Total parameters": f"{sizes.total:,}",
         "Active parameters": f"{sizes.active:,}",
         "Trained parameters": f"{trained:,}",
-        "Checkpoint": f"{_bytes(checkpoint_bytes(plan))} in {str(plan.config.dtype).removeprefix('torch.')}",
-        "Memory to train": f"{_bytes(training)} (float32 weights, gradients and AdamW), plus activations",
+        "Checkpoint": f"{_on_disk(checkpoint_bytes(plan))} in {str(plan.config.dtype).removeprefix('torch.')}",
+        "Memory to train": f"{_memory(training)} (float32 weights, gradients and AdamW), plus activations",
     }
     return "\n".join(f"{name:<20}{value}" for name, value in rows.items())
 
 
-def _bytes(size: int) -> str:
+def _memory(size: int) -> str:
+    return f"{size / 2**30:,.2f} GiB" if size >= 2**30 else f"{size / 2**20:.2f} MiB"
+
+
+def _on_disk(size: int) -> str:
     return f"{size / 1e9:,.2f} GB" if size >= 1e9 else f"{size / 1e6:.2f} MB"

@@ -79,7 +79,7 @@ def test_a_dry_run_counts_from_the_config_alone(dense, tmp_path, capsys):
     mlp, router, layers = 3 * 32 * 64, 8 * 32, 2
     assert total == tiny_model().num_parameters() + layers * (7 * mlp + router)
     assert active == tiny_model().num_parameters() + layers * (mlp + router)
-    assert f"{16 * total / 1e6:.2f} MB" in printed
+    assert f"{16 * total / 2**20:.2f} MiB" in printed
     assert not (tmp_path / "out").exists()
 
 

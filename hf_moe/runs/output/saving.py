@@ -77,6 +77,6 @@ def rehearse(model: Any, tokenizer: PreTrainedTokenizerBase, args: TrainingArgum
         needed += whole + 2 * trained * has_moments
     if needed > (free := shutil.disk_usage(folder).free):
         raise OSError(
-            f"The run writes at least {needed / 2**30:.2f} GiB, but {folder} has space for {free / 2**30:.2f} GiB. "
+            f"The run writes at least {needed / 1e9:.2f} GB, but {folder} has space for {free / 1e9:.2f} GB. "
             "Free some, choose another output_dir, or set save_strategy: no."
         )
