@@ -6,13 +6,16 @@ BIN := $(VENV)/bin
 TORCH ?= torch==2.13.0
 PYTEST_ARGS ?= -n 2 --dist loadfile
 
-.PHONY: demo test test-kills test-gpu lint
+.PHONY: demo test test-slow test-kills test-gpu lint
 
 demo: $(VENV)/.installed
 	$(BIN)/hf-moe demo --overwrite
 
 test: $(VENV)/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not slow" $(PYTEST_ARGS)
+
+test-slow: $(VENV)/.installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow $(PYTEST_ARGS)
 
 test-kills: $(VENV)/.installed-dev
 	KILL_SEEDS=100 OMP_NUM_THREADS=1 $(BIN)/pytest tests/runs/test_kills.py
@@ -28,9 +31,10 @@ test-gpu: $(VENV)/.installed-dev
 test-types: $(VENV)/.installed-dev
 	$(BIN)/pytest tests/surgery/test_every_type.py --sweep -s
 
-# Needs llama-server on the PATH, and llama.cpp's source: make test-runtimes LLAMA_CPP=FOLDER
+# Needs llama-server on the PATH. If convert_hf_to_gguf.py does not lie beside it: make test-runtimes LLAMA_CPP=FOLDER
+LLAMA_CPP ?= $(dir $(shell command -v llama-server))
 test-runtimes: $(VENV)/.installed-dev
-	$(BIN)/pip install --quiet fastapi openai protobuf requests sentencepiece uvicorn
+	$(BIN)/pip install --quiet fastapi gguf openai protobuf requests sentencepiece uvicorn
 	$(BIN)/pip install --quiet --upgrade --target $(VENV)/transformers4 "transformers==4.57.*"
 	TRANSFORMERS_4=$(abspath $(VENV))/transformers4 LLAMA_CPP=$(LLAMA_CPP) $(BIN)/pytest tests/surgery/check_runtimes.py
 
@@ -40,7 +44,7 @@ LOWEST_TESTS ?= tests/hub tests/test_config.py tests/released tests/surgery test
 test-lowest:
 	$(PYTHON) -m venv $(VENV)/lowest
 	$(VENV)/lowest/bin/pip install --quiet "$(TORCH)" $(LOWEST) markdown-it-py pytest --editable .
-	$(VENV)/lowest/bin/pytest $(LOWEST_TESTS)
+	$(VENV)/lowest/bin/pytest -m "not slow" $(LOWEST_TESTS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from contextlib import nullcontext
@@ -26,6 +27,10 @@ def pytest_configure(config):
     cache = tempfile.TemporaryDirectory()
     config.add_cleanup(cache.cleanup)
     os.environ["HF_DATASETS_CACHE"] = cache.name
+
+
+def pytest_collection_finish():
+    gc.freeze()  # every Trainer collects garbage, and would walk all that has been imported
 
 
 @pytest.hookimpl(tryfirst=True)

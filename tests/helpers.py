@@ -1,5 +1,6 @@
 """Tiny real architectures and an offline tokenizer, for every test."""
 
+import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import (
@@ -118,3 +119,9 @@ def relative_error(actual, expected):
     """The norm of the difference, over the norm of `expected`."""
     actual, expected = actual.detach().double().cpu(), expected.detach().double().cpu()
     return ((actual - expected).norm() / expected.norm()).item()
+
+
+def slow_but(cases, *quick):
+    """The `cases` of a parameter, of which `make test` runs only the `quick` ones."""
+    assert set(quick) <= set(cases)
+    return [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in cases]

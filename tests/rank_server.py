@@ -1,5 +1,6 @@
 """Imported by the server from which ranks are forked. It pays for the slow imports once, and must not touch CUDA."""
 
+import gc
 import importlib
 import os
 import sys
@@ -11,3 +12,4 @@ MODULES = ["pytest", "tests.helpers", "transformers.trainer", "peft"]
 MODULES += [f"transformers.models.{family}.modeling_{family}" for family in ("gpt2", "llama", "mixtral")]
 for name in [*MODULES, "hf_moe.runs.run"]:  # the server forgives an ImportError, so what needs `datasets` comes last
     importlib.import_module(name)
+gc.freeze()  # a rank's collections then neither walk nor copy the server's memory

@@ -11,6 +11,7 @@ from pydoc_data.topics import topics
 import pytest
 
 from hf_moe.cli import COMMANDS
+from tests.runs.commands import furnish
 
 ROOT = Path(__file__).parent.parent
 
@@ -68,10 +69,18 @@ def test_help_does_not_wait_for_torch(installs, command):
     assert not imported & {"torch", "transformers", "datasets"}
 
 
+@pytest.mark.slow
 def test_the_package_imports_without_datasets():
     run(sys.executable, "-c", "import sys; sys.modules['datasets'] = None; from hf_moe import *")
 
 
+def test_the_wheel_trains_by_a_shipped_recipe(installs, tmp_path):
+    flags = "--model_name_or_path dense --model_revision main --dataset_name text.txt --max_steps 2 --max_length 32"
+    hf_moe(installs, "train", "gpt2", *flags.split(), cwd=furnish(tmp_path))
+    assert {"model.safetensors", "README.md"} <= {path.name for path in (tmp_path / "runs/gpt2-moe").iterdir()}
+
+
+@pytest.mark.slow
 def test_twenty_small_steps_teach_distilgpt2_the_python_manual(installs, tmp_path):
     (text := tmp_path / "manual.txt").write_text("\n".join(topics.values()), encoding="utf-8")
     flags = "--model_name_or_path distilbert/distilgpt2 --model_revision main --num_experts 4 --max_steps 20"

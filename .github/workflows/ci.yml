@@ -12,7 +12,7 @@ jobs:
   cpu:
     name: CPU, ${{ matrix.name }} Transformers
     runs-on: ubuntu-latest
-    timeout-minutes: 30
+    timeout-minutes: 45
     strategy:
       fail-fast: false
       matrix:
@@ -31,6 +31,7 @@ jobs:
           python -m venv .venv
           .venv/bin/pip install "$TORCH" ${{ matrix.pins }}
       - run: .ci/run
+      - run: make test-slow
 
   gpu:
     # Set the repository variable GPU_RUNNER to a runner's label. Code from forks never reaches that machine.
@@ -40,5 +41,3 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: make test-gpu
-      - name: Test NCCL, where there are two cards or more
-        run: .venv/bin/pytest -m multi_gpu

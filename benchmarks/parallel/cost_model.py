@@ -40,7 +40,9 @@ def main() -> None:
     parser.add_argument("--within", type=float, default=300e9, help="bytes a second from a GPU within its node")
     parser.add_argument("--between", type=float, default=40e9, help="bytes a second from a GPU to other nodes")
     args = parser.parse_args()
-    print("| GPUs | dp × ep | State, GiB | Compute, ms | Tokens, ms | Weights, ms | Computing, plain | `group_size=8` |")
+    print(
+        "| GPUs | dp × ep | State, GiB | Compute, ms | Tokens, ms | Weights, ms | Computing, plain | `group_size=8` |"
+    )
     print("|---" * 8 + "|")
     for gpus, ep in LAYOUTS:
         print(row(gpus, ep, args))

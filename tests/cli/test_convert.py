@@ -153,6 +153,7 @@ def test_a_full_disk_is_found_before_the_work(dense, tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+@pytest.mark.slow
 def test_smollm2_with_32_experts_peaks_below_half_its_size(tmp_path):
     try:
         source = snapshot_download("HuggingFaceTB/SmolLM2-135M", allow_patterns=["*.json", "*.safetensors"])

@@ -79,6 +79,7 @@ ON_GPU = partial(pytest.param, marks=pytest.mark.gpu)
     ("device", "name", "format"),
     [("cpu", "qwen3_moe", "nf4"), ON_GPU("cuda", "qwen3_moe", "nf4"), ON_GPU("cuda", "gpt2", None)],
 )
+@pytest.mark.slow
 def test_twenty_trainer_steps_follow_the_uncompiled_model(device, name, format, tmp_path):
     rows = [{"input_ids": torch.randint(2, 64, (int(length),)).tolist()} for length in torch.randint(12, 18, (80,))]
     models = pair(name, device, format)
@@ -124,6 +125,7 @@ def test_flex_attention_with_sinks_follows_eager_attention():
     assert compiled.config._attn_implementation == "eager"
 
 
+@pytest.mark.slow
 def test_dropout_draws_the_same_again_in_backward(device):
     model, runs = adapt(build("mixtral", attention_dropout=0.5, use_cache=False)), []
     model.enable_input_require_grads()

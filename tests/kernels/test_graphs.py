@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from hf_moe import FeedForwardExperts, MoELayer, TopKRouter, moe_losses
+from tests.helpers import slow_but
 from tests.kernels.cases import TOLERANCE, assert_identical, assert_near
 from tests.kernels.dry_run import dry_run
 
@@ -31,7 +32,7 @@ def _no_recompiles():
 
 
 @pytest.mark.parametrize("router", [{}, {"capacity_factor": 1.0}], ids=str)
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("dtype", slow_but([torch.bfloat16, torch.float32], torch.bfloat16), ids=str)
 def test_one_compiled_graph_serves_any_routing(device, dtype, router):
     layer = make_layer(device, dtype, **router)
     compiled = torch.compile(layer, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")

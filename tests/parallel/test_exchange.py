@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from hf_moe.layers import FeedForwardExperts, MoELayer, TopKRouter
 from hf_moe.parallel import Schedule
+from tests.helpers import slow_but
 from tests.ranks import run_ranks
 
 RANKS, LOCAL, WIDTH = 4, 2, 6
@@ -88,7 +89,9 @@ def every_schedule(routing):
         compare(kind, routing, SCHEDULES)
 
 
-@pytest.mark.parametrize("routing", ["random", "one hot expert", "idle rank", "no tokens"])
+@pytest.mark.parametrize(
+    "routing", slow_but(["random", "one hot expert", "idle rank", "no tokens"], "random", "idle rank")
+)
 def test_no_schedule_or_shadow_changes_the_result(routing):
     run_ranks(RANKS, every_schedule, routing)
 

@@ -32,6 +32,7 @@ def fastermoe_schedule():
                 assert (actual - expected).abs().max() <= 1e-3
 
 
+@pytest.mark.slow
 def test_fastermoe_scheduled_and_plain_exchange_agree_on_eight_ranks():
     run_ranks(8, fastermoe_schedule)
 

@@ -23,7 +23,7 @@ from hf_moe.cli import main
 from hf_moe.resources import resource
 from hf_moe.runs.distributed import sharding_options
 from hf_moe.runs.output.checkpoints import checkpoints_in, is_complete
-from tests.helpers import perturb, relative_error, tiny_model, tiny_moe, tiny_tokenizer
+from tests.helpers import perturb, relative_error, slow_but, tiny_model, tiny_moe, tiny_tokenizer
 from tests.ranks import SECONDS, run_ranks
 from tests.sharded import GLOBAL_BATCH, NO_ROUTER_LOSS, PACKABLE
 from tests.stock_models import tiny_stock
@@ -103,6 +103,7 @@ def test_four_launched_ranks_end_where_one_process_does(four_ranks, one_process)
     assert (four_ranks / "checkpoint-2" / "optimizer_0" / "__3_0.distcp").is_file()
 
 
+@pytest.mark.slow
 def test_a_run_at_ep_4_resumes_on_two_machines_at_ep_2(recipe, four_ranks, tmp_path):
     train = command(recipe, stopped_after_two_steps(four_ranks, tmp_path), 2, 2, "--schedule_group_size=1")
     machines = [["--num_processes=2", "--main_process_ip=127.0.0.1", f"--machine_rank={rank}"] for rank in (0, 1)]
@@ -122,6 +123,7 @@ def test_a_sharded_checkpoint_resumes_in_one_process_without_a_launcher(recipe, 
     assert_same_weights(tmp_path, four_ranks)
 
 
+@pytest.mark.slow
 def test_a_plain_checkpoint_resumes_sharded_though_a_random_state_is_torn(recipe, one_process, tmp_path):
     checkpoint = stopped_after_two_steps(one_process, tmp_path) / "checkpoint-2"
     (checkpoint / "rng_state_1.pth").write_bytes((checkpoint / "rng_state.pth").read_bytes()[:1000])
@@ -141,7 +143,7 @@ def train_until_killed(train, victim):
         main(train)
 
 
-@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("victim", slow_but([0, 1], 1))
 def test_a_rank_killed_while_saving_leaves_the_last_checkpoint(victim, recipe, one_process, tmp_path):
     train = command(recipe, tmp_path, 2, 2, "--save_total_limit=1")
     with pytest.raises((ProcessExitedException, ProcessRaisedException)):
@@ -163,8 +165,9 @@ def test_the_llama_recipe_converts_a_dense_model_on_its_ranks(recipe, tmp_path):
     assert len(experts.unique(dim=0)) == 8  # they began as copies, and each has learned from its own tokens
 
 
-@pytest.mark.parametrize("flags", [[], ["--use_peft=true", "--expert_quantization=nf4"]], ids=["whole", "adapter"])
-def test_a_stock_moe_that_began_in_one_process_ends_alike_on_two_ranks(flags, recipe, tmp_path):
+@pytest.mark.parametrize("trained", slow_but(["whole", "adapter"], "whole"))
+def test_a_stock_moe_that_began_in_one_process_ends_alike_on_two_ranks(trained, recipe, tmp_path):
+    flags = ["--use_peft=true", "--expert_quantization=nf4"] if trained == "adapter" else []
     tiny_stock(router_aux_loss_coef=0.0, **PACKABLE).save_pretrained(tmp_path / "moe")
     tiny_tokenizer().save_pretrained(tmp_path / "moe")
     flags = [*flags, f"--model_name_or_path={tmp_path / 'moe'}"]

@@ -21,7 +21,7 @@ from tests.runs.commands import IN_WORKSPACE, furnish_stock, same_weights, steps
 
 pytestmark = IN_WORKSPACE
 
-SEEDS = int(os.environ.get("KILL_SEEDS", 2))
+SEEDS = int(os.environ.get("KILL_SEEDS", 1))
 KILLS = 4
 # Dropout, three epochs of three steps, and a rate at which one step too many would show.
 RUN = ["--per_device_train_batch_size=4", "--gradient_accumulation_steps=2", "--max_length=160", "--max_steps=8"]

@@ -50,6 +50,7 @@ def test_the_same_command_ends_with_the_unbroken_runs_weights(stopped, capsys):
     assert steps() == [4, 6]
 
 
+@pytest.mark.slow
 def test_a_stream_resumes_in_its_second_epoch(monkeypatch):
     run = ["--dataset_streaming", "--max_length=200", "--save_steps=4"]  # under three steps to an epoch
     train(*run, "--output_dir", "unbroken")

@@ -130,6 +130,7 @@ def train_and_predict(run, folder):
     return trainer.state.best_global_step, len(local(moments)), trainer.predict(rows(7)).predictions
 
 
+@pytest.mark.slow
 def test_the_best_checkpoint_reloads_and_uneven_batches_give_every_row_once(tmp_path):
     *_, expected = train_and_predict(Run(), tmp_path / "one")
     for best_step, experts_in_optimizer, logits in run_ranks(4, train_and_predict, Run().on(4), tmp_path / "many"):

@@ -8,6 +8,7 @@ import torch
 from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
 from transformers import Trainer
 
+from tests.helpers import slow_but
 from tests.ranks import run_ranks
 from tests.sharded import ADAMW, NO_ROUTER_LOSS, ON_ATTENTION, OVERLAPPED, SGD, Run, assert_close, differences
 
@@ -25,7 +26,7 @@ def train(run, ranks, folder):
     return run_ranks(ranks, run.train, folder)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", slow_but(LAYOUTS, "dp2-ep2"))
 @pytest.mark.parametrize(
     ("optimizer", "limit"), [(SGD, (1e-5, "absolute")), (ADAMW, (1e-3, "relative"))], ids=["sgd", "adamw"]
 )
@@ -49,7 +50,7 @@ VARIANTS = {
 }
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", slow_but(VARIANTS, "checkpointing"))
 def test_with_the_smart_schedule_and_shadows_too(variant, tmp_path):
     run = VARIANTS[variant]
     assert_close(train(run.on(2, OVERLAPPED), 4, tmp_path / "many"), run.train(tmp_path / "one"), 2)
@@ -61,7 +62,10 @@ def with_and_without_sharding(run, sizes, folder):
 
 @pytest.mark.parametrize(
     ("ranks", "sizes", "arguments"),
-    [(2, [2], {"label_smoothing_factor": 0.1}), (4, [4, 2], ACCUMULATING | checkpointing(True))],
+    [
+        (2, [2], {"label_smoothing_factor": 0.1}),
+        pytest.param(4, [4, 2], ACCUMULATING | checkpointing(True), marks=pytest.mark.slow),
+    ],
 )
 def test_with_the_balance_loss_it_trains_as_plain_data_parallelism_does(ranks, sizes, arguments, tmp_path):
     run = Run(moe={"load_balancing_coef": 0.5}, arguments=SGD | arguments)
@@ -98,6 +102,7 @@ def test_plain_fsdp2_trains_as_plain_data_parallelism_does(tmp_path):
     assert_close(run_ranks(2, train_under_fsdp2, run, tmp_path / "fsdp"), train(run, 2, tmp_path / "ddp")[0], 2)
 
 
+@pytest.mark.slow
 def test_the_callback_counts_the_tokens_of_all_ranks(tmp_path):
     keys = ["lm_loss", "max_expert_load", "dead_experts"]
     expected = Run().train(tmp_path / "one")["logs"]
@@ -105,6 +110,7 @@ def test_the_callback_counts_the_tokens_of_all_ranks(tmp_path):
         assert [actual[key] for key in keys] == pytest.approx([log[key] for key in keys], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_bf16_is_autocast_over_float32_weights(tmp_path):
     run = Run(moe=NO_ROUTER_LOSS | {"top_k": 8}, arguments=SGD | {"bf16": True})  # rounding changes no choice
     ranks = train(run.on(2), 2, tmp_path / "many")

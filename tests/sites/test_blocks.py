@@ -11,7 +11,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import Checkpoi
 from hf_moe import find_moe, moe_losses, prepare_moe
 from hf_moe.kernels import backend
 from hf_moe.sites.blocks import run_block
-from tests.helpers import perturb, random_ids, relative_error, tiny_moe
+from tests.helpers import perturb, random_ids, relative_error, slow_but, tiny_moe
 from tests.stock_models import tiny_stock
 
 IDS = random_ids(4, 32)
@@ -70,7 +70,7 @@ def test_a_reentrant_checkpoint_from_outside_is_warned_of():
         model.train()(**BATCH, use_cache=False)
 
 
-@pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.parametrize("checkpointed", slow_but([False, True], True))
 @pytest.mark.parametrize("name", ["converted", "mixtral"])
 def test_all_blocks_compile_to_one_graph(name, checkpointed):
     model = prepare_moe(MODELS[name](), 1.0)

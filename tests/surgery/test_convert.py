@@ -7,7 +7,7 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForTokenClassification, AutoTokenizer
 
 from hf_moe import MoEConfig, Schedule, convert_to_moe
-from tests.helpers import FAMILIES, HEADS, PAD, perturb, random_ids, relative_error, tiny_model, tiny_moe
+from tests.helpers import FAMILIES, HEADS, PAD, perturb, random_ids, relative_error, slow_but, tiny_model, tiny_moe
 
 
 def left_padded():
@@ -31,7 +31,9 @@ def test_converted_model_computes_the_dense_function(family, head, device):
     assert relative_error(torch.stack(actual.hidden_states), torch.stack(expected.hidden_states)) < 1e-5
 
 
-@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"])
+@pytest.mark.parametrize(
+    "name", slow_but(["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"], "distilbert/distilgpt2")
+)
 def test_pretrained_model_keeps_its_logits_and_its_greedy_text(name):
     try:
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)

@@ -202,6 +202,7 @@ def test_qwen2_avoids_one_pitfall_of_llama_cpp_and_warns_of_the_other(tmp_path, 
     assert "as if normalize_top_k=False" in caplog.text
 
 
+@pytest.mark.slow
 def test_smollm2_exports_with_its_tokenizer(tmp_path):
     name = "HuggingFaceTB/SmolLM2-135M"
     try:

@@ -10,7 +10,7 @@ from torch.nn import functional
 from transformers import Trainer
 
 from hf_moe import LoadBalancingCallback
-from tests.helpers import PAD, perturb, random_ids, relative_error, text_rows, tiny_moe, tiny_trainer
+from tests.helpers import PAD, perturb, random_ids, relative_error, slow_but, text_rows, tiny_moe, tiny_trainer
 from tests.ranks import run_ranks
 
 HEAVY = {"load_balancing_coef": 1.0, "z_loss_coef": 0.1}  # so that a wrong factor on them cannot hide
@@ -103,7 +103,7 @@ def test_trainer_makes_the_update_of_the_models_loss(tmp_path):
 
 @pytest.mark.parametrize("setup", SETUPS.values(), ids=SETUPS)
 @pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
-@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.parametrize("family", slow_but(["gpt2", "llama"], "llama"))
 def test_update_is_the_same(family, loss, setup, tmp_path):
     assert_same_update(update(tmp_path, family=family, **loss, **setup), update(tmp_path, family=family))
 
@@ -181,6 +181,7 @@ def test_two_batches_before_one_backward_each_keep_their_padding(reentrant):
     assert relative_error(*gradients) < 1e-5
 
 
+@pytest.mark.slow
 def test_compiled_trainer_makes_the_same_update(tmp_path):
     options = {"moe": HEAVY | {"layers": [1]}, "callbacks": [LoadBalancingCallback()]}
     expected = update(tmp_path, **options)
