@@ -1,6 +1,5 @@
 """Conversion by structure. A few types stand for all, unless `--sweep` is given (`make test-types`)."""
 
-import copy
 import re
 import subprocess
 import sys
@@ -58,12 +57,15 @@ def convert_and_train(name):
     for layer in model.moe_layers().values():
         assert layer.router.weight.grad.norm() > 1e-5 and layer.experts.down_proj.grad.any()
     torch.optim.SGD(model.parameters(), lr=0.1).step()
-    return perturb(model.eval(), std=0.01)
+    perturb(model.eval(), std=0.01)
+    if name == "youtu":  # Transformers zeroes this row as it loads, in the dense model too
+        model.get_input_embeddings().weight.data[model.config.pad_token_id] = 0
+    return model
 
 
 def check_packing(model):
     """Two examples in a row give what they give alone, unless the model is known not to keep them apart."""
-    ids, model = inputs("text")["input_ids"], copy.deepcopy(model)
+    ids = inputs("text")["input_ids"]
     row = dict.fromkeys(["input_ids", "labels"], ids.flatten().tolist()) | {"position_ids": [*range(12)] * 2}
     if not keep_apart(model):
         packed = model(**collate([row], apart=True)).logits
@@ -86,15 +88,15 @@ def test_each_type_converts_trains_and_reloads_or_is_refused_untouched(request, 
             if isinstance(model := convert_and_train(name), str):
                 refused[name] = model
                 continue
-            check_packing(model)
             model.save_pretrained(tmp_path / name)
+            if not cases:
+                torch.save(model, tmp_path / "pickled.pt")
+            logits[name] = model(**inputs(name)).logits
+            check_packing(model)  # last, since it may change the model
         except Exception as error:  # so that one run shows them all
             faults[name] = repr(error)
             continue
-        if not cases:
-            torch.save(model, tmp_path / "pickled.pt")
         cases[name] = "AutoModelForImageTextToText" if name in VISION_LANGUAGE else "AutoModelForCausalLM", inputs(name)
-        logits[name] = model(**inputs(name)).logits
 
     torch.save(cases, tmp_path / "cases.pt")
     subprocess.run([sys.executable, "-c", FRESH_PROCESS, tmp_path], check=True)
