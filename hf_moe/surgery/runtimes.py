@@ -44,6 +44,8 @@ def widen_config(folder: Path) -> None:
             text["rope_theta"] = rope.pop("rope_theta")
         if rope.get("rope_type", "default") != "default" or "mrope_section" in rope:
             text["rope_scaling"] = rope
+        if rope.get("rope_type") == "llama3":  # llama.cpp's converter looks for it here, and else takes 8192
+            text["original_max_position_embeddings"] = rope["original_max_position_embeddings"]
         if "num_local_experts" in text:
             text.setdefault("num_experts", text["num_local_experts"])
         config["torch_dtype"] = config["dtype"]

@@ -56,6 +56,7 @@ def exports(tmp_path_factory):
     options = {"vocab_size": VOCABULARY, "model_type": "bpe", "byte_fallback": True, "minloglevel": 2}
     sentencepiece.SentencePieceTrainer.train(input=ROOT / "LICENSE", model_prefix=root / "tokenizer", **options)
     made = {}
+    torch.manual_seed(0)
     for name, (family, settings) in CASES.items():
         # llama.cpp takes any SentencePiece model for Mixtral. For Qwen it needs a byte-level tokenizer that it knows.
         tokenizer = LlamaTokenizer.from_pretrained(root) if family == "llama" else AutoTokenizer.from_pretrained(KNOWN)
@@ -113,7 +114,9 @@ def test_llama_cpp_gives_the_same_greedy_tokens(exports, name):
     script, gguf = os.path.join(os.environ["LLAMA_CPP"], "convert_hf_to_gguf.py"), folder / "model.gguf"
     subprocess.run([sys.executable, script, folder, "--outfile", gguf, "--outtype", "f32"], check=True)
     ids = random_ids(1, 8) + 3
-    lone_bytes = list(range(3, 259))  # the server fails an answer that is not text
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    texts = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
+    lone_bytes = [token for token, text in enumerate(texts) if "\ufffd" in text]  # the server fails on those
     length = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
     ours = model.generate(ids, do_sample=False, suppress_tokens=lone_bytes, **length)[0, 8:].tolist()
     assert len(set(ours)) > 3, "a model that repeats itself would prove little"

@@ -145,6 +145,7 @@ def test_the_config_has_the_keys_of_transformers_4(exported):
     exports = exported[0] / "exports"
     llama, qwen3 = (json.loads((exports / name / "config.json").read_text()) for name in ("llama3-rope-tied", "qwen3"))
     assert llama["rope_scaling"] | {"rope_theta": llama["rope_theta"]} == LLAMA3_ROPE
+    assert llama["original_max_position_embeddings"] == 16
     assert (qwen3["num_experts"], qwen3["rope_theta"]) == (4, 1e4) and "rope_scaling" not in qwen3
 
 
