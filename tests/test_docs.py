@@ -40,7 +40,7 @@ def workspace(tmp_path, monkeypatch):
         tiny_model(family, num_hidden_layers=4, max_position_embeddings=1024).save_pretrained(name)
         tiny_tokenizer().save_pretrained(name)
     for name, family in STOCK_STAND_INS.items():
-        tiny_stock(family, max_position_embeddings=1024).save_pretrained(name)
+        tiny_stock(family, intermediate_size=32, max_position_embeddings=1024).save_pretrained(name)
         tiny_tokenizer().save_pretrained(name)
     for folder in ("configs", "recipes"):
         shutil.copytree(ROOT / folder, folder)
