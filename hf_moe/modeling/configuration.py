@@ -62,6 +62,11 @@ class ConfigMixin(PreTrainedConfig):
         Path(save_directory, f"{STUB_NAME}.py").write_text(STUB.format(model_type=self.model_type) + "".join(heads))
 
     @classmethod
+    def is_custom_code(cls) -> bool:
+        """No. Transformers would rename the `layer_types` of custom code, which the dense model's own code reads."""
+        return False
+
+    @classmethod
     def register_for_auto_class(cls, auto_class: Any = None) -> None:
         """Do nothing. Transformers calls this after reading the stub, and would then save our source with the model."""
 

@@ -140,9 +140,10 @@ def _difference(model: PreTrainedModel, stock: PreTrainedModel) -> float:
     config = model.config.get_text_config()
     length = min(_PROBE_LENGTH, config.max_position_embeddings)
     ids = torch.randint(config.vocab_size, (1, length), generator=torch.Generator().manual_seed(0))
-    for name, buffer in model.named_buffers():
-        if name.endswith(".inv_freq"):  # `model.bfloat16()` rounds the rotary frequencies, which no checkpoint holds
-            stock.get_submodule(name.removesuffix(".inv_freq")).to(buffer.dtype)
+    # `model.bfloat16()` rounds the rotary frequencies, which no checkpoint holds.
+    rotaries = ([module for module in each.modules() if hasattr(module, "inv_freq")] for each in (model, stock))
+    for rounded, exact in zip(*rotaries, strict=True):
+        exact.to(rounded.inv_freq.dtype)
     ours, theirs = _float32_output(model, ids), _float32_output(stock, ids)
     return ((theirs - ours).norm() / ours.norm()).item()
 
