@@ -20,7 +20,7 @@ from hf_moe.runs import console
 from hf_moe.runs.distributed import prepare_to_resume, sharding_options
 from hf_moe.runs.model import load_model, load_tokenizer, max_length, plan_model, read_config
 from hf_moe.runs.output import folder as output
-from hf_moe.runs.output.checkpoints import STATE_FILE
+from hf_moe.runs.output.checkpoints import STATE_FILE, either_numpy
 from hf_moe.runs.output.record import Record, model_fingerprint
 from hf_moe.runs.output.resuming import Start, check_folder, plan_start, whole_checkpoint
 from hf_moe.runs.output.saving import rehearse, saved_shapes, write_model
@@ -130,7 +130,7 @@ def _train(trainer: RunTrainer, recipe: Recipe, start: Start, say: Callable[[str
 
     for stock in (ProgressCallback, PrinterCallback):
         trainer.remove_callback(stock)
-    with closing(console.Progress()) as progress:
+    with closing(console.Progress()) as progress, either_numpy():
         trainer.add_callback(progress)
         trainer.train(str(checkpoint) if checkpoint else None)
     loss = trainer.evaluate()["eval_loss"]

@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import shutil
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -48,6 +49,18 @@ def test_the_same_command_ends_with_the_unbroken_runs_weights(stopped, capsys):
     assert same_weights("out", "unbroken")
     (stopped / "checkpoint-mine").rmdir()  # rotation has left it
     assert steps() == [4, 6]
+
+
+def test_a_run_begun_under_numpy_1_resumes(stopped):
+    file = stopped / "checkpoint-4/rng_state.pth"
+    with zipfile.ZipFile(file) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, content in members.items():
+            archive.writestr(name, content.replace(b"numpy._core.", b"numpy.core."))
+    assert b"numpy.core." in file.read_bytes()
+    train()
+    assert same_weights("out", "unbroken")
 
 
 @pytest.mark.slow

@@ -3,8 +3,12 @@
 import json
 import re
 import zipfile
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+import torch
 from safetensors import safe_open
 from transformers import TrainerState
 from transformers.trainer_pt_utils import safe_globals
@@ -46,6 +50,13 @@ def read_state(checkpoint: Path) -> TrainerState:
     return TrainerState.load_from_json(checkpoint / STATE_FILE)
 
 
+def either_numpy() -> AbstractContextManager:
+    """Let random states load whether NumPy 1 or 2 wrote them. Trainer allows only the installed one's name."""
+    rebuild: Any = np.empty(0).__reduce__()[0]
+    names = [f"numpy.{core}.multiarray._reconstruct" for core in ("core", "_core")]
+    return torch.serialization.safe_globals([(rebuild, name) for name in names])
+
+
 def find_damage(checkpoint: Path, expected: Shapes) -> str | None:
     """What is wrong with a complete `checkpoint`, in words, or None. This holds one weight at a time.
 
@@ -77,7 +88,7 @@ def find_damage(checkpoint: Path, expected: Shapes) -> str | None:
                         if weight.isnan().any():  # the first release saved on after a run had diverged
                             return f"{key} holds NaN"
             elif name in ("optimizer.pt", "scheduler.pt", "scaler.pt", "rng_state.pth") or _is_rank_state(file):
-                with safe_globals():
+                with safe_globals(), either_numpy():
                     load_data(file)
             elif name in ("config.json", "model.safetensors.index.json"):
                 json.loads(file.read_bytes())
