@@ -113,7 +113,8 @@ def read_texts(name: str, field: str | None = None, tokenizer: PreTrainedTokeniz
     if tokenizer is None:
         return (record.text for record in records)
     # Whoever tokenizes a text adds this token, and a template has written it already.
-    template, bos = ChatTemplate(tokenizer), tokenizer.decode(opening_ids(tokenizer))
+    bos = tokenizer.decode(opening_ids(tokenizer), clean_up_tokenization_spaces=False)
+    template = ChatTemplate(tokenizer)
     return (template.text(record).removeprefix(bos) if isinstance(record, Chat) else record.text for record in records)
 
 

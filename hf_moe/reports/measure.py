@@ -72,7 +72,7 @@ def route(
             measured.append(Source(name, len(ids), _count(chosen, num_experts), sample, chosen[:, : len(sample), 0]))
             all_ids += ids
             first_choices.append(chosen[..., 0])
-    words = {token: _visible(tokenizer.decode([token])) for token in set(all_ids)}
+    words = {token: _visible(tokenizer.decode([token], clean_up_tokenization_spaces=False)) for token in set(all_ids)}
     text = [words[token] for token in all_ids]
     return Routing(measured, [_typical(text, layer, num_experts) for layer in np.concatenate(first_choices, axis=1)])
 
