@@ -1,6 +1,5 @@
 """`MoELayer`: route, dispatch, compute, combine."""
 
-import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +14,6 @@ from hf_moe.layers.routing import Router, Routing, Tap, adapt, check_num_experts
 from hf_moe.layers.steps import call_after_steps
 from hf_moe.layers.top_k import TopKRouter
 from hf_moe.parallel import Exchange, Schedule
-
-_ONE_CALL = bool(os.environ.get("HF_MOE_ONE_CALL"))  # off by default, as it has not run on a GPU
 
 
 @dataclass
@@ -95,7 +92,7 @@ class MoELayer(nn.Module):
         elif recomputing() and self._last is not None:  # under a checkpoint that is not the model's own
             mask = self._last.mask
 
-        y, routing = (_ONE_CALL and self._in_one_call(tokens, mask)) or self._in_steps(tokens, mask)
+        y, routing = self._in_one_call(tokens, mask) or self._in_steps(tokens, mask)
         y = self.scale_routed(y)
         if self.shared_expert is not None:
             y = y + self.shared_expert(tokens)

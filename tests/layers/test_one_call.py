@@ -21,11 +21,6 @@ from tests.helpers import tiny_model
 from tests.kernels.dry_run import dry_run
 
 
-@pytest.fixture(autouse=True)
-def switched_on(monkeypatch):
-    monkeypatch.setattr("hf_moe.layers.layer._ONE_CALL", True)
-
-
 def layer_with(router=TopKRouter, **options):
     return MoELayer(router(64, 4, **options), FeedForwardExperts(4, 64, 128)).bfloat16()
 
