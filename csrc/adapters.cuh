@@ -19,7 +19,7 @@ struct FactorTile {
     Factor factors[4];
     int experts;
   };
-  static constexpr int THREADS = 256, BLOCKS_PER_SM = 6, SIDE = 64;
+  static constexpr int THREADS = 256, BLOCKS_PER_SM = 5, SIDE = 64;
   using Staged = float[SIDE][SIDE + 1];
 
   const Factor& factor;
@@ -37,16 +37,28 @@ struct FactorTile {
     return {int(number / factor.padded), int(number % factor.padded)};
   }
 
-  // Calls visit(row, column, address or null for what the owner lacks), neighbouring threads on neighbouring addresses.
-  template <class Stored, class Visit> void each_strided(Visit visit) const {
+  // Where each of the tile's rows starts in the owner's memory, or null for those that it lacks.
+  template <class Stored> Stored* const* find_rows() const {
+    __shared__ Stored* starts[SIDE];
+    if (threadIdx.x < SIDE) {
+      const int2 at = owner(threadIdx.x);
+      const i64 offset = at.x * factor.expert_stride + at.y * factor.rank_stride + first_column * factor.column_stride;
+      const bool held = at.x < experts && at.y < factor.rank;
+      starts[threadIdx.x] = held ? static_cast<Stored*>(factor.strided) + offset : nullptr;
+    }
+    __syncthreads();
+    return starts;
+  }
+
+  // Calls visit(turn, row, column, address or null), neighbouring threads on neighbouring addresses.
+  template <class Stored, class Visit> void each_strided(Stored* const* starts, Visit visit) const {
+    const i64 stride = factor.column_stride;
+    const int columns = factor.width - first_column, fast = threadIdx.x % SIDE;
 #pragma unroll
-    for (int slow = threadIdx.x / SIDE; slow < SIDE; slow += THREADS / SIDE) {
-      const int fast = threadIdx.x % SIDE, row = factor.column_stride == 1 ? slow : fast, column = slow + fast - row;
-      const int2 at = owner(row);
-      const i64 offset = at.x * factor.expert_stride + at.y * factor.rank_stride;
-      const bool held = at.x < experts && at.y < factor.rank && first_column + column < factor.width;
-      Stored* const address = static_cast<Stored*>(factor.strided) + offset;
-      visit(row, column, held ? address + (first_column + column) * factor.column_stride : nullptr);
+    for (int i = 0; i < SIDE; i += THREADS / SIDE) {
+      const int slow = i + threadIdx.x / SIDE, row = stride == 1 ? slow : fast, column = stride == 1 ? fast : slow;
+      const bool held = starts[row] && column < columns;
+      visit(i / (THREADS / SIDE), row, column, held ? starts[row] + column * stride : nullptr);
     }
   }
 
@@ -72,8 +84,11 @@ template <class T, class Stored> struct CompactFactors : FactorTile {
     grid_dependency_sync();
     const FactorTile tile(p);
     if (tile.empty()) return;
-    tile.each_strided<Stored>([&](int row, int column, const Stored* from) {
-      staged[row][column] = from ? widen(*from) : 0.f;
+    Stored* const* const starts = tile.find_rows<Stored>();
+    Stored values[SIDE * SIDE / THREADS];  // all asked for before any is awaited
+    tile.each_strided(starts, [&](int turn, int, int, const Stored* from) { values[turn] = from ? *from : Stored{}; });
+    tile.each_strided(starts, [&](int turn, int row, int column, const Stored*) {
+      staged[row][column] = widen(values[turn]);
     });
     __syncthreads();
     tile.each_compact<T>([&](int row, int column, T* to) {
@@ -98,8 +113,7 @@ template <class Stored> struct FactorGradients : FactorTile {
 #pragma unroll
       for (int i = 0; i < 8; ++i) staged[row][column + i] = sum[i];
     });
-    __syncthreads();
-    tile.each_strided<Stored>([&](int row, int column, Stored* to) {
+    tile.each_strided(tile.find_rows<Stored>(), [&](int, int row, int column, Stored* to) {
       if (to) *to = narrow<Stored>(staged[row][column]);
     });
   }

@@ -18,8 +18,8 @@ struct PackedMatrix {
     return reinterpret_cast<const uint4*>(codes + (u64(row) * u32(width) + u32(column)) / (8 / BITS));
   }
 
-  template <class Scale, int BLOCK> Scale row_scale(int row, int column) const {
-    return __ldg(static_cast<const Scale*>(scales) + (u64(row) * (u32(width) / BLOCK) + u32(column) / BLOCK));
+  template <class Scale, int BLOCK> const Scale* row_scale(int row, int column) const {
+    return static_cast<const Scale*>(scales) + (u64(row) * (u32(width) / BLOCK) + u32(column) / BLOCK);
   }
 };
 
@@ -60,8 +60,12 @@ struct Nf4 {
   uint4 codes;
   float scale;
 
-  static Nf4 load(const PackedMatrix& from, int, int row, int column) {
-    return {__ldg(from.at<BITS>(row, column)), from.row_scale<float, 64>(row, column)};
+  static const float* scale_at(const PackedMatrix& from, int, int row, int column) {
+    return from.row_scale<float, 64>(row, column);
+  }
+
+  static Nf4 load(const PackedMatrix& from, int expert, int row, int column) {
+    return {__ldg(from.at<BITS>(row, column)), __ldg(scale_at(from, expert, row, column))};
   }
 
   template <class T> void decode(Run& run) const {
@@ -81,8 +85,12 @@ struct Mxfp4 {
   uint4 codes;
   u32 exponent;
 
-  static Mxfp4 load(const PackedMatrix& from, int, int row, int column) {
-    return {__ldg(from.at<BITS>(row, column)), from.row_scale<unsigned char, 32>(row, column)};
+  static const unsigned char* scale_at(const PackedMatrix& from, int, int row, int column) {
+    return from.row_scale<unsigned char, 32>(row, column);
+  }
+
+  static Mxfp4 load(const PackedMatrix& from, int expert, int row, int column) {
+    return {__ldg(from.at<BITS>(row, column)), __ldg(scale_at(from, expert, row, column))};
   }
 
   template <class T> void decode(Run& run) const {
@@ -100,11 +108,14 @@ struct Fp8 {
   uint4 codes[2];
   float scale;
 
-  static Fp8 load(const PackedMatrix& from, int expert, int row, int column) {
+  static const float* scale_at(const PackedMatrix& from, int expert, int row, int column) {
     const int block_row = expert * ceil_div(from.height, BLOCK) + u32(row - expert * from.height) / BLOCK;
-    const float* const scales = static_cast<const float*>(from.scales) + block_row * ceil_div(from.width, BLOCK);
+    return static_cast<const float*>(from.scales) + (block_row * ceil_div(from.width, BLOCK) + u32(column) / BLOCK);
+  }
+
+  static Fp8 load(const PackedMatrix& from, int expert, int row, int column) {
     const uint4* const codes = from.at<BITS>(row, column);
-    return {{__ldg(codes), __ldg(codes + 1)}, __ldg(scales + u32(column) / BLOCK)};
+    return {{__ldg(codes), __ldg(codes + 1)}, __ldg(scale_at(from, expert, row, column))};
   }
 
   template <class T> u32 decode_pair(unsigned short pair) const {

@@ -49,39 +49,41 @@ struct Interleaving {
   }
 };
 
-// The pre-activation h, kept for backward. Only Up and DownGradient see it, and they spread a box over their threads
-// alike, so each thread keeps its own four pairs out of every 32 columns side by side. They then move 16 bytes at a
-// time with no trip through shared memory. A row holds n rounded up to 32, times PARTS.
+// A box of the pre-activation h, kept for backward. Only Up and DownGradient see h, and they spread a box over their
+// threads alike, so each thread keeps its own four pairs out of every 32 columns side by side, as one chunk of 16 bytes.
+// A box lies in one piece: by 32 columns, then by part, then by row. A row takes n rounded up to 32, times PARTS.
 template <int PARTS> struct Saved {
-  // Where a thread's quarter q of a box lies (row q % 2, columns from 32 * (q / 2)), or null outside the matrix.
-  static uint4* at(const GemmParams& p, Box box, int part, int q) {
-    const int row = box.row + pair_row(q), group = box.column / 32 + q / 2, groups = ceil_div(p.n, 32);
-    if (!p.saved || row >= box.row_end || group >= groups) return nullptr;
-    return p.saved + ((i64(row) * groups + group) * PARTS + part) * 4 + lane_id() % 4;
-  }
+  int rows, groups;  // that lie inside the matrix
+  uint4* start;
 
-  static void store(const GemmParams& p, Box box, int part, const Fragment& h) {
+  Saved(const GemmParams& p, Box box)
+      : rows(p.saved ? min(max(box.row_end - box.row, 0), BOX) : 0),
+        groups(min(max(ceil_div(p.n - box.column, 32), 0), 2)),
+        start(p.saved + (i64(box.row) * ceil_div(p.n, 32) + box.column / 32 * rows) * (4 * PARTS)) {}
+
+  int bytes() const { return rows * groups * PARTS * 64; }
+
+  // A thread's quarter q is its row q % 2, and the columns from 32 * (q / 2).
+  bool holds(int q) const { return pair_row(q) < rows && q / 2 < groups; }
+  int chunk(int part, int q) const { return ((q / 2 * PARTS + part) * rows + pair_row(q)) * 4 + lane_id() % 4; }
+
+  void store(int part, const Fragment& h) const {
 #pragma unroll
     for (int q = 0; q < 4; ++q) {
       const u32* const own = h + q / 2 * 8 + q % 2;
-      if (uint4* const to = at(p, box, part, q)) __stcs(to, uint4{own[0], own[2], own[4], own[6]});
+      if (holds(q)) __stcs(start + chunk(part, q), uint4{own[0], own[2], own[4], own[6]});
     }
   }
 
-  static void load(const GemmParams& p, Box box, Fragment (&h)[PARTS]) {
+  // `from` is `start`, or a copy of what lies there.
+  void load(const uint4* from, Fragment (&h)[PARTS]) const {
 #pragma unroll
     for (int part = 0; part < PARTS; ++part)
 #pragma unroll
       for (int q = 0; q < 4; ++q) {
-        const uint4* const from = at(p, box, part, q);
-        const uint4 words = from ? __ldcs(from) : uint4{};
+        const uint4 words = holds(q) ? from[chunk(part, q)] : uint4{};
         u32* const own = h[part] + q / 2 * 8 + q % 2;
         own[0] = words.x, own[2] = words.y, own[4] = words.z, own[6] = words.w;
       }
-  }
-
-  // The four lanes that share two rows each ask for one quarter's line.
-  static void prefetch(const GemmParams& p, Box box) {
-    if (const uint4* const from = at(p, box, 0, lane_id() % 4)) prefetch_to_l2(from);
   }
 };

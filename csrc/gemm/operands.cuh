@@ -56,29 +56,6 @@ template <int PENDING> inline void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
-// One thread's share of a box that 128 threads copy with cp.async: one chunk in each of four rows. Unlike TMA it can
-// gather, taking row r from row tokens[r] of the matrix.
-struct BoxCopy {
-  int source[4];  // -1 past the end
-
-  BoxCopy() = default;
-  BoxCopy(Box box, const int* tokens = nullptr) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int row = box.row + threadIdx.x % 128 / 8 + 16 * i;
-      source[i] = row >= box.row_end ? -1 : tokens ? tokens[row] : row;
-    }
-  }
-
-  void start(u32 to, const Matrix& from, Box box) const {
-    const int chunk = threadIdx.x % 8, column = box.column + 8 * chunk;
-    to += swizzled(threadIdx.x % 128 / 8, chunk);
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      cp_async(to + 16 * i * ROW_BYTES, from.at<short>(source[i], column), source[i] >= 0 && column < from.width);
-  }
-};
-
 // Both wgmma and mma.sync leave a box of results spread over four warps, as 16 pairs of neighbouring columns to a
 // thread. Pair i lies at (pair_row(i), pair_column(i)). It is floats 2i and 2i + 1 of an accumulator, and once rounded,
 // word i of a fragment.

@@ -1,8 +1,8 @@
 // The GEMMs of a layer, apart from the hardware that runs them (sm90.cuh, sm80.cuh).
 //
 // An operation says which boxes make up each step of a tile, and has its epilogue. An object is made before the main
-// loop, so its constructor can start slow loads. epilogue() then gets the accumulators, and a `store` that writes one
-// fragment to each of out[0] .. out[OUTPUTS - 1].
+// loop, so its constructor can start slow loads. epilogue() then gets the accumulators. Both get a `port`, which writes
+// one fragment to each of out[0] .. out[OUTPUTS - 1], and reads INPUTS fragments of the saved pre-activation.
 //
 //   forward    h = x W_up^T + b, a = activation(h)                    Up
 //              y = a W_down^T + b                                     Linear
@@ -20,7 +20,7 @@
 // A tile is two boxes of A by N_BOXES of B. A warpgroup holds M_BOXES of the two. If GATHERS, A is in token order, and
 // its rows are gathered as they are loaded. B is decoded from Packing, and LoRA adds LORA_SLICES to the sum.
 template <int M_BOXES_, int N_BOXES_, bool GATHERS_, class Packing_, int LORA_SLICES_> struct Mainloop {
-  static constexpr int M_BOXES = M_BOXES_, N_BOXES = N_BOXES_, OUTPUTS = 1;
+  static constexpr int M_BOXES = M_BOXES_, N_BOXES = N_BOXES_, INPUTS = 0, OUTPUTS = 1;
   static constexpr int LORA_SLICES = LORA_SLICES_, LORA_STEPS = (LORA_SLICES + SLICES - 1) / SLICES;
   static constexpr bool GATHERS = GATHERS_, PACKED = !SAME<Packing_, Unpacked>;
   using Packing = Packing_;
@@ -82,27 +82,27 @@ template <class Product, bool PRESENT> struct Bias {
 };
 
 // On Hopper a store waits for all that the thread has asked of global memory, so such traffic is kept away from it.
-template <class T, bool FLIPPED = false, class Store>
-inline void store_box(Store& store, Box box, const Accumulator& sums) {
+template <class T, bool FLIPPED = false, class Port>
+inline void store_box(Port& port, Box box, const Accumulator& sums) {
   Fragment rounded[1];
   round_to<T>(rounded[0], sums);
-  store.template write<FLIPPED>(box, rounded);
+  port.template write<FLIPPED>(box, rounded);
 }
 
 // out[0] = a b^T + bias.
 template <class T, class Loop, bool TRANSPOSED, bool BIASED> struct Linear : RowProduct<T, Loop, TRANSPOSED> {
   Bias<RowProduct<T, Loop, TRANSPOSED>, BIASED> bias;
 
-  Linear(const GemmParams& p, const Tile& tile) : bias(p, tile) {}
+  template <class Port> Linear(const GemmParams& p, const Tile& tile, Port&) : bias(p, tile) {}
 
-  template <int M_BOXES, class Store>
-  void epilogue(const GemmParams& p, const Tile& tile, Accumulator (&sums)[M_BOXES][Loop::N_BOXES], Store& store) {
+  template <int M_BOXES, class Port>
+  void epilogue(const GemmParams& p, const Tile& tile, Accumulator (&sums)[M_BOXES][Loop::N_BOXES], Port& port) {
 #pragma unroll
     for (int i = 0; i < M_BOXES; ++i)
 #pragma unroll
       for (int j = 0; j < Loop::N_BOXES; ++j) {
         bias.add_to(sums[i][j], j);
-        store_box<T>(store, this->out_box(tile, i, j), sums[i][j]);
+        store_box<T>(port, this->out_box(tile, i, j), sums[i][j]);
       }
   }
 };
@@ -113,10 +113,10 @@ struct Up : RowProduct<T, Loop, TRANSPOSED, Activation> {
   static constexpr int PARTS = Activation::PARTS;
   Bias<RowProduct<T, Loop, TRANSPOSED, Activation>, BIASED> bias;
 
-  Up(const GemmParams& p, const Tile& tile) : bias(p, tile) {}
+  template <class Port> Up(const GemmParams& p, const Tile& tile, Port&) : bias(p, tile) {}
 
-  template <int M_BOXES, class Store>
-  void epilogue(const GemmParams& p, const Tile& tile, Accumulator (&sums)[M_BOXES][Loop::N_BOXES], Store& store) {
+  template <int M_BOXES, class Port>
+  void epilogue(const GemmParams& p, const Tile& tile, Accumulator (&sums)[M_BOXES][Loop::N_BOXES], Port& port) {
     Fragment kept[M_BOXES][Loop::N_BOXES];
 #pragma unroll
     for (int i = 0; i < M_BOXES; ++i)
@@ -134,13 +134,13 @@ struct Up : RowProduct<T, Loop, TRANSPOSED, Activation> {
         }
 #pragma unroll
         for (int at = 0; at < 2 * PAIRS; ++at) h[0][at] = Activation::template at<T>(h[0][at], h[PARTS - 1][at]).value;
-        store_box<T>(store, this->out_box(tile, i, j / PARTS), h[0]);
+        store_box<T>(port, this->out_box(tile, i, j / PARTS), h[0]);
       }
 #pragma unroll
     for (int i = 0; i < M_BOXES; ++i)
 #pragma unroll
       for (int j = 0; j < Loop::N_BOXES; ++j)
-        Saved<PARTS>::store(p, this->out_box(tile, i, j / PARTS), j % PARTS, kept[i][j]);
+        Saved<PARTS>(p, this->out_box(tile, i, j / PARTS)).store(j % PARTS, kept[i][j]);
   }
 };
 
@@ -148,11 +148,8 @@ struct Up : RowProduct<T, Loop, TRANSPOSED, Activation> {
 // the next; and dots[row, column tile] = this tile's share of <g, activation>.
 template <class T, class Loop, bool TRANSPOSED, class Activation, bool KEEPS>
 struct DownGradient : RowProduct<T, Loop, TRANSPOSED> {
-  static constexpr int PARTS = Activation::PARTS, BOXES = Loop::M_BOXES * Loop::N_BOXES, OUTPUTS = PARTS + KEEPS;
-  // As many boxes of h as registers allow are loaded before the main loop, and two more after each box has left.
-  static constexpr int EARLY = PARTS == 1 && !Loop::PACKED ? BOXES : 1;
+  static constexpr int PARTS = Activation::PARTS, INPUTS = PARTS, OUTPUTS = PARTS + KEEPS;
   float scale[Loop::M_BOXES][2];
-  Fragment h[BOXES][PARTS];
 
   static Box box(const Tile& tile, int turn) {
     return DownGradient::out_box(tile, turn / Loop::N_BOXES, turn % Loop::N_BOXES);
@@ -163,12 +160,10 @@ struct DownGradient : RowProduct<T, Loop, TRANSPOSED> {
     return box;
   }
 
-  DownGradient(const GemmParams& p, const Tile& tile) {
+  template <class Port> DownGradient(const GemmParams& p, const Tile& tile, Port& port) {
+    port.request(box(tile, 0));
 #pragma unroll
-    for (int turn = 0; turn < BOXES; ++turn) {
-      if (turn < EARLY) Saved<PARTS>::load(p, box(tile, turn), h[turn]);
-      else Saved<PARTS>::prefetch(p, box(tile, turn));
-    }
+    for (int turn = 1; turn < Loop::M_BOXES * Loop::N_BOXES; ++turn) port.prefetch(box(tile, turn));
 #pragma unroll
     for (int i = 0; i < 2 * Loop::M_BOXES; ++i) {
       const int row = tile.m + i / 2 * BOX + pair_row(i);
@@ -176,17 +171,19 @@ struct DownGradient : RowProduct<T, Loop, TRANSPOSED> {
     }
   }
 
-  template <int M_BOXES, class Store>
-  void epilogue(const GemmParams& p, const Tile& tile, Accumulator (&sums)[M_BOXES][Loop::N_BOXES], Store& store) {
+  template <int M_BOXES, class Port>
+  void epilogue(const GemmParams& p, const Tile& tile, Accumulator (&sums)[M_BOXES][Loop::N_BOXES], Port& port) {
     float dot[M_BOXES][2] = {};
 #pragma unroll
     for (int turn = 0; turn < M_BOXES * Loop::N_BOXES; ++turn) {
+      Fragment h[PARTS], out[OUTPUTS];
+      port.read(box(tile, turn), h);
+      if (turn + 1 < M_BOXES * Loop::N_BOXES) port.request(box(tile, turn + 1));
       const int i = turn / Loop::N_BOXES;
       const Accumulator& g = sums[i][turn % Loop::N_BOXES];
-      Fragment out[OUTPUTS];
 #pragma unroll
       for (int pair = 0; pair < PAIRS; ++pair) {
-        const float2 gate = unpack<T>(h[turn][0][pair]), up = unpack<T>(h[turn][PARTS - 1][pair]);
+        const float2 gate = unpack<T>(h[0][pair]), up = unpack<T>(h[PARTS - 1][pair]);
         const Activated x = Activation::template at<T>(gate.x, up.x), y = Activation::template at<T>(gate.y, up.y);
         const float s = scale[i][pair % 2], gx = g[2 * pair], gy = g[2 * pair + 1];
         dot[i][pair % 2] = fmaf(gx, x.value, fmaf(gy, y.value, dot[i][pair % 2]));
@@ -196,10 +193,7 @@ struct DownGradient : RowProduct<T, Loop, TRANSPOSED> {
         if constexpr (KEEPS) out[PARTS][pair] = pack<T>(s * x.value, s * y.value);
       }
       if constexpr (Activation::INTERLEAVED) Interleaving().interleave(out);
-      store.template write<false>(box(tile, turn), out);
-#pragma unroll
-      for (int next = EARLY + 2 * turn; next < EARLY + 2 * turn + 2; ++next)
-        if (next < M_BOXES * Loop::N_BOXES) Saved<PARTS>::load(p, box(tile, next), h[next]);
+      port.template write<false>(box(tile, turn), out);
     }
 #pragma unroll
     for (int i = 0; i < 2 * M_BOXES; ++i) {
@@ -226,7 +220,7 @@ template <class T, class Loop, class Out, bool FLIPPED> struct WeightGradient : 
     return {tile.terms.begin + step * BOX, tile.terms.end, tile.n + j * BOX};
   }
 
-  WeightGradient(const GemmParams&, const Tile&) {}
+  template <class Port> WeightGradient(const GemmParams&, const Tile&, Port&) {}
 
   // Neighbouring lanes fill whole 32-byte sectors either way round, so float32 needs no staging.
   static void store_floats(const Matrix& out, Box box, const Accumulator& sums) {
@@ -241,8 +235,8 @@ template <class T, class Loop, class Out, bool FLIPPED> struct WeightGradient : 
     }
   }
 
-  template <int M_BOXES, class Store>
-  void epilogue(const GemmParams& p, const Tile& tile, Accumulator (&sums)[M_BOXES][Loop::N_BOXES], Store& store) {
+  template <int M_BOXES, class Port>
+  void epilogue(const GemmParams& p, const Tile& tile, Accumulator (&sums)[M_BOXES][Loop::N_BOXES], Port& port) {
     const int height = FLIPPED ? p.n : p.a.width, top = tile.expert * height;
 #pragma unroll
     for (int i = 0; i < M_BOXES; ++i)
@@ -251,7 +245,7 @@ template <class T, class Loop, class Out, bool FLIPPED> struct WeightGradient : 
         const int m = tile.m + i * BOX, n = tile.n + j * BOX;
         const Box box = {top + (FLIPPED ? n : m), top + height, FLIPPED ? m : n};
         if constexpr (SAME<Out, float>) store_floats(p.out[0], box, sums[i][j]);
-        else store_box<T, FLIPPED>(store, box, sums[i][j]);
+        else store_box<T, FLIPPED>(port, box, sums[i][j]);
       }
   }
 };

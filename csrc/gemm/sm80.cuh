@@ -17,10 +17,23 @@ template <class Op, int STAGES> struct Sm80 {
   }
   static u32 b(int stage, int j) { return a(stage, 2 + group() * N_BOXES + j); }
 
-  // Writes boxes straight from registers. Four lanes trade pairs until each has a whole row of one 8 x 8 matrix.
-  struct Store {
+  // Moves boxes straight between registers and global memory.
+  struct Port {
     const Params& p;
 
+    void prefetch(Box box) const {
+      const Saved<Op::INPUTS> saved(p, box);
+      if (const int line = threadIdx.x % 128; 128 * line < saved.bytes()) prefetch_to_l2(saved.start + 8 * line);
+    }
+
+    void request(Box box) const { prefetch(box); }
+
+    template <int PARTS> void read(Box box, Fragment (&h)[PARTS]) const {
+      const Saved<PARTS> saved(p, box);
+      saved.load(saved.start, h);
+    }
+
+    // Four lanes trade pairs until each has a whole row of one 8 x 8 matrix.
     static uint4 trade(u32 a, u32 b, u32 c, u32 d) {
       const auto swap = [](u32& low, u32& high, int reach) {
         const bool upper = lane_id() & reach;
@@ -54,35 +67,47 @@ template <class Op, int STAGES> struct Sm80 {
     }
   };
 
-  // A warpgroup loads its own boxes of B, and one of A. It does so a box at a time, between the products.
+  // A warpgroup loads its own boxes of B, and one of A, a box at a time. It must not branch, or the compiler could not
+  // spread its arithmetic between the products. Steps past the last lie outside the matrices, and read nothing.
   struct Loader {
     const Params& p;
     Tile tile;
-    BoxCopy rows;
+    int tokens[4];  // that this thread's four rows of A are gathered from
 
-    void find_rows(int step) { rows = {Op::a_box(p, tile, step, group()), Op::GATHERS ? p.tokens : nullptr}; }
+    static int row(Box box, int i) { return box.row + threadIdx.x % 128 / 8 + 16 * i; }
 
-    static void copy(u32 to, const Matrix& from, Box box) { BoxCopy(box).start(to, from, box); }
+    void look_up(int step) {
+      const Box box = Op::a_box(p, tile, step, group());
+#pragma unroll
+      for (int i = 0; i < (Op::GATHERS ? 4 : 0); ++i) tokens[i] = row(box, i) < box.row_end ? p.tokens[row(box, i)] : 0;
+    }
+
+    // A thread copies one chunk in each of four rows.
+    void copy(u32 to, const Matrix& from, Box box, bool gathered) const {
+      const int chunk = threadIdx.x % 8, column = box.column + 8 * chunk;
+      const char* const first_row = from.data + 2 * column;
+      to += swizzled(threadIdx.x % 128 / 8, chunk);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const bool inside = row(box, i) < box.row_end && column < from.width;
+        const u32 source = gathered ? tokens[i] : row(box, i);
+        cp_async(to + 16 * i * ROW_BYTES, first_row + u64(source) * u32(2 * from.stride), inside);
+      }
+    }
 
     // Boxes 0 .. N_BOXES - 1 are B's, and the next is A's.
     void load(int step, int stage, int box) {
-      const int lora_step = step - tile.steps();
-      if (lora_step < 0) {
-        if (box < N_BOXES) copy(b(stage, box), p.b, Op::b_box(p, tile, step, box));
-        if (box == N_BOXES) rows.start(a(stage, group()), p.a, Op::a_box(p, tile, step, group()));
-        if (box == N_BOXES && Op::A_TRANSPOSED) find_rows(step + 1);
-      } else if constexpr (Op::LORA_STEPS > 0) {
-        const bool left = lora_step < Op::LORA_STEPS;
-        if (left && box < N_BOXES) copy(b(stage, box), p.lora_b, Op::lora_box(p, tile, lora_step, box));
-        if (left && box == N_BOXES) rows.start(a(stage, group()), p.lora_a, lora_rows(lora_step));
+      const bool lora = Op::LORA_STEPS > 0 && step >= tile.steps();
+      if (lora) step -= tile.steps();
+      if (box < N_BOXES) {
+        Box wanted = Op::b_box(p, tile, step, box);
+        if constexpr (Op::LORA_STEPS > 0) wanted = lora ? Op::lora_box(p, tile, step, box) : wanted;
+        copy(b(stage, box), lora ? p.lora_b : p.b, wanted, false);
+      } else if (box == N_BOXES) {
+        copy(a(stage, group()), lora ? p.lora_a : p.a, Op::a_box(p, tile, step, group()), Op::GATHERS && !lora);
+        cp_async_commit();
+        if (Op::A_TRANSPOSED) look_up(step + 1);
       }
-      if (box == N_BOXES) cp_async_commit();
-    }
-
-    Box lora_rows(int step) {
-      const Box box = Op::a_box(p, tile, step, group());
-      rows = box;
-      return box;
     }
 
     template <class Schedule> void start_next(Schedule& schedule) {
@@ -90,7 +115,7 @@ template <class Op, int STAGES> struct Sm80 {
       while (tile && !tile.m_end);
       if (!tile) return;
       tile.n += group() * Op::COLUMNS;
-      find_rows(0);
+      look_up(0);
 #pragma unroll 1
       for (int step = 0; step < STAGES - 1; ++step)
 #pragma unroll
@@ -112,49 +137,62 @@ template <class Op, int STAGES> struct Sm80 {
 #undef LDMATRIX
   }
 
-  // Multiplies the first `slices` of a step, and meanwhile loads the stage that the step before has freed.
-  template <bool B_TRANSPOSED>
-  static void multiply(Accumulator (&sums)[2][N_BOXES], Loader& loader, u32 step, int slices) {
-    const int stage = step % STAGES;
+  static void await_stage() {
     cp_async_wait<STAGES - 2>();
     __syncthreads();
+  }
+
+  // Multiplies the first `slices` of each step, from one whose stage has arrived. A step goes in pieces of 16 terms by
+  // 16 columns, each read AHEAD pieces before its turn. Meanwhile the stage that the step before has freed is loaded.
+  template <bool B_TRANSPOSED>
+  static void multiply(Accumulator (&sums)[2][N_BOXES], Loader& loader, u32 step, u32 end, int slices) {
+    constexpr int ACROSS = N_BOXES * BOX / 16, PIECES = SLICES * ACROSS, AHEAD = 3;
+    u32 left[2][2][4], right[AHEAD + 1][4];
+    const auto fetch = [&](int piece) {
+      const int stage = (step + piece / PIECES) % STAGES, slice = piece / ACROSS % SLICES, n = piece % ACROSS * 16;
 #pragma unroll
-    for (int slice = 0; slice < SLICES; ++slice) {
-      if (slice < slices) {
-        u32 left[2][4], right[4];
+      for (int i = 0; i < (n ? 0 : 2); ++i)
+        read<Op::A_TRANSPOSED, true>(left[slice % 2][i], a(stage, i), threadIdx.x % 128 / 32 * 16, slice * SLICE);
+      read<B_TRANSPOSED, false>(right[piece % (AHEAD + 1)], b(stage, n / BOX), n % BOX, slice * SLICE);
+    };
 #pragma unroll
-        for (int i = 0; i < 2; ++i)
-          read<Op::A_TRANSPOSED, true>(left[i], a(stage, i), threadIdx.x % 128 / 32 * 16, slice * SLICE);
+    for (int piece = 0; piece < AHEAD; ++piece) fetch(piece);
+#pragma unroll 1
+    for (; step < end; ++step)
 #pragma unroll
-        for (int n = 0; n < N_BOXES * BOX; n += 16) {
-          read<B_TRANSPOSED, false>(right, b(stage, n / BOX), n % BOX, slice * SLICE);
+      for (int piece = 0; piece < PIECES; ++piece) {
+        const int slice = piece / ACROSS, n = piece % ACROSS * 16;
+        if (piece + AHEAD == PIECES) await_stage();
+        fetch(piece + AHEAD);
+        if (n == 0) loader.load(step + STAGES - 1, (step + STAGES - 1) % STAGES, slice);
 #pragma unroll
-          for (int i = 0; i < 2; ++i) {
-            float* const d = sums[i][n / BOX] + n % BOX / 2;
-            mma<typename Op::Number>(d, left[i], right[0], right[1]);
-            mma<typename Op::Number>(d + 4, left[i], right[2], right[3]);
-          }
+        for (int i = 0; i < 2; ++i) {
+          if (slice >= slices) break;
+          const u32* const words = right[piece % (AHEAD + 1)];
+          float* const d = sums[i][n / BOX] + n % BOX / 2;
+          mma<typename Op::Number>(d, left[slice % 2][i], words[0], words[1]);
+          mma<typename Op::Number>(d + 4, left[slice % 2][i], words[2], words[3]);
         }
       }
-      loader.load(step + STAGES - 1, stage ? stage - 1 : STAGES - 1, slice);
-    }
   }
 
   static void run(const Params& p) {
     grid_dependency_sync();
     typename Op::template Schedule<2 * Op::COLUMNS> schedule;
-    Store store{p};
+    Port port{p};
     Loader loader{p};
     loader.start_next(schedule);
     while (const Tile tile = loader.tile) {
+      Op op(p, tile, port);
       Accumulator sums[2][N_BOXES] = {};
-      for (int step = 0; step < tile.steps(); ++step) multiply<Op::B_TRANSPOSED>(sums, loader, step, SLICES);
-#pragma unroll
-      for (int step = 0; step < Op::LORA_STEPS; ++step)
-        multiply<true>(sums, loader, tile.steps() + step, Op::LORA_SLICES - step * SLICES);
-      __syncthreads();  // no warp still reads a stage, so the next tile can load during this one's epilogue
+      await_stage();
+      multiply<Op::B_TRANSPOSED>(sums, loader, 0, tile.steps(), SLICES);
+      if constexpr (Op::LORA_STEPS > 0)
+        multiply<true>(sums, loader, tile.steps(), tile.steps() + Op::LORA_STEPS, Op::LORA_SLICES);
+      cp_async_wait<0>();
+      __syncthreads();  // no stage is still read or written, so the next tile can load during this one's epilogue
       loader.start_next(schedule);
-      if (tile.n < p.n) Op(p, tile).epilogue(p, tile, sums, store);
+      if (tile.n < p.n) op.epilogue(p, tile, sums, port);
     }
   }
 };

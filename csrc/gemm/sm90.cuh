@@ -5,45 +5,16 @@
 // tiles in ping-pong, so that one has the tensor cores during the other's epilogue.
 // Partner blocks keep in step: a stage is refilled when both have done with it, since either may load B for the two.
 #pragma once
-#include "gemm/sm90_producer.cuh"
+#include "gemm/sm90_decoder.cuh"
+#include "gemm/sm90_port.cuh"
 
 template <class Op> struct Sm90 {
   using Params = GemmParams;
   using Stages = Pipeline<Op>;
+  using Port = Sm90Port<Op>;
   static constexpr int THREADS = 384, BLOCKS_PER_SM = 1;
   static constexpr bool PINGPONG = Op::M_BOXES == 2;
-  static constexpr int STORE_SYNC = 1, TURN_SYNC = 3;  // ids of named barriers, one for each of the two consumers
-
-  // Writes boxes through shared memory, so that TMA stores one set while the warpgroup makes the next.
-  struct Store {
-    static constexpr int SETS = Stages::OUTGOING / Op::OUTPUTS;
-    const Params& p;
-    int group;
-    u32 set = 0;
-
-    template <bool FLIPPED> void write(Box box, const Fragment (&fragments)[Op::OUTPUTS]) {
-      set = (set + 1) % SETS;
-      const int first = group * Stages::OUTGOING + set * Op::OUTPUTS, lane = lane_id();
-      const u32 staged = shared_address(dynamic_shared) + Stages::BYTES + first * BOX_BYTES;
-      if (threadIdx.x % 128 == 0) await_tma_reads<SETS - 1>();
-      sync_threads(STORE_SYNC + group, 128);
-#pragma unroll
-      for (int pair = 0; pair < PAIRS; pair += 4) {
-        const int down = threadIdx.x % 128 / 32 * 2 + lane / 8 % 2, across = pair / 2 + lane / 16;  // in 8 x 8s
-        const u32 row = FLIPPED ? swizzled(8 * across + lane % 8, down) : swizzled(8 * down + lane % 8, across);
-#pragma unroll
-        for (int output = 0; output < Op::OUTPUTS; ++output)
-          store_matrices<FLIPPED>(staged + output * BOX_BYTES + row, fragments[output] + pair);
-      }
-      fence_async_proxy();
-      sync_threads(STORE_SYNC + group, 128);
-      if (threadIdx.x % 128 != 0) return;
-#pragma unroll
-      for (int output = 0; output < Op::OUTPUTS; ++output)
-        tma_store(p.out[output], Op::output_box(box, output), staged + output * BOX_BYTES);
-      commit_tma_stores();
-    }
-  };
+  static constexpr int TURN_SYNC = Port::SYNC + 2;  // the first of two named barriers, one for each consumer
 
   static void release(Barrier empty) {
     if (lane_id() < 2) empty.arrive_in(lane_id());
@@ -68,18 +39,22 @@ template <class Op> struct Sm90 {
   // Makes the first M_BOXES boxes of A, of those that this warpgroup holds, into results. Rows past an expert's end
   // thus cost no products. `meanwhile` runs in the shadow of the last ones.
   template <int M_BOXES, class Meanwhile>
-  static void make_tile(const Params& p, const Tile& tile, Stages& pipeline, Store& store, Meanwhile meanwhile) {
-    const int group = store.group;
-    Op op(p, tile);
+  static void make_tile(const Params& p, const Tile& tile, Stages& pipeline, Port& port, Meanwhile meanwhile) {
+    const int group = port.group;
+    Op op(p, tile, port);
+    Decoder<Op> decoder(p, tile, group);
+    decoder.fill(pipeline, 0);
     // wgmma could ignore what these hold at first, but the compiler would not know, and would never free them.
     Accumulator sums[M_BOXES][Op::N_BOXES] = {};
     pin(sums);
     Barrier previous;
     if (PINGPONG) sync_threads(TURN_SYNC + group, 256);
-    for (int step = 0, steps = tile.steps(); step < steps; ++step, pipeline.advance()) {
+    for (int step = 0, steps = tile.steps(); step < steps; ++step) {
       multiply<Op::B_TRANSPOSED>(sums, pipeline, group, SLICES);
       if (step > 0) release(previous);
       previous = pipeline.empty();
+      pipeline.advance();
+      if (step + 1 < steps) decoder.fill(pipeline, step + 1);
     }
 #pragma unroll
     for (int step = 0; step < Op::LORA_STEPS; ++step, pipeline.advance()) {
@@ -91,13 +66,13 @@ template <class Op> struct Sm90 {
     wgmma_wait<0>();
     release(previous);
     pin(sums);
-    op.epilogue(p, tile, sums, store);
+    op.epilogue(p, tile, sums, port);
   }
 
   static void consume(const Params& p, int group) {
     typename Op::template Schedule<Op::COLUMNS> schedule;
     Stages pipeline;
-    Store store{p, group};
+    Port port{p, group};
     const auto own_next = [&](bool after_other) {
       Tile tile = schedule.next(p);
       if (PINGPONG && after_other && tile) pipeline.skip(tile.steps() + Op::LORA_STEPS), tile = schedule.next(p);
@@ -109,20 +84,22 @@ template <class Op> struct Sm90 {
 
     for (Tile tile = own_next(group == 1), next; tile; tile = next) {
       if constexpr (PINGPONG) {
-        if (tile.boxes() == 2) make_tile<2>(p, tile, pipeline, store, pass_turn);
-        else make_tile<1>(p, tile, pipeline, store, pass_turn);
+        if (tile.boxes() == 2) make_tile<2>(p, tile, pipeline, port, pass_turn);
+        else make_tile<1>(p, tile, pipeline, port, pass_turn);
         next = own_next(true);
       } else if (tile.boxes()) {
-        make_tile<1>(p, tile, pipeline, store, [&] { next = own_next(true); });
+        make_tile<1>(p, tile, pipeline, port, [&] { next = own_next(true); });
       } else {
+        Decoder<Op> decoder(p, tile, group);
         for (int step = 0; step < tile.steps() + Op::LORA_STEPS; ++step, pipeline.advance()) {
+          if (step < tile.steps()) decoder.fill(pipeline, step);
           pipeline.full().wait(pipeline.phase);
           release(pipeline.empty());
         }
         next = own_next(true);
       }
     }
-    if (threadIdx.x % 128 == 0) await_tma_stores();
+    if (port.leads()) await_tma_stores();
   }
 
   static void run(const Params& p) {
@@ -131,6 +108,7 @@ template <class Op> struct Sm90 {
       pipeline.full().init(Producer<Op>::ARRIVALS);
       pipeline.empty().init(2 * (PINGPONG ? 4 : 8));  // the warps that read a stage, in both blocks
     }
+    if (Op::INPUTS && threadIdx.x < 2) Port{p, int(threadIdx.x)}.loaded().init(1);
     __syncthreads();
     publish_barriers_to_cluster();
     // An independent GEMM fills the multiprocessors that the one before leaves idle. It waits at its end instead, so

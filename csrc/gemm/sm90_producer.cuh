@@ -1,16 +1,17 @@
 // The pipeline of Hopper's GEMMs, and the warpgroup that fills it.
 //
-// TMA brings what it can. Rows in token order are gathered by cp.async, and packed weights are decoded on their way
-// from global to shared memory. Where partner blocks need the same boxes of B, each provides half of them to both.
+// TMA brings what it can. Rows in token order are gathered by cp.async, and packed weights are left to the consumers
+// (sm90_decoder.cuh). Where partner blocks need the same boxes of B, each loads half of them for both.
 #pragma once
 #include "gemm/operations.cuh"
 #include "gemm/sm90_ptx.cuh"
 
-// Shared memory holds 28 boxes, then the barriers. Each consumer stages its results in four boxes, or in two if the
-// widest tile then gains a fourth stage. The stages take the rest.
+// Shared memory holds 28 boxes, then the barriers. Each consumer's port (sm90_port.cuh) has four boxes, or two if the
+// widest tile then gains a fourth stage, or more if it needs them. The stages take the rest.
 template <class Op> struct Pipeline {
-  static constexpr int BARRIERS = 28 * BOX_BYTES, OUTGOING = Op::N_BOXES == 4 && Op::OUTPUTS <= 2 ? 2 : 4;
-  static constexpr int BYTES = BARRIERS - 2 * OUTGOING * BOX_BYTES;
+  static constexpr int BARRIERS = 28 * BOX_BYTES, PORT_BARRIERS = BARRIERS + 112, NEEDED = Op::INPUTS + Op::OUTPUTS;
+  static constexpr int PORT_BOXES = NEEDED > 4 ? NEEDED : Op::N_BOXES == 4 && NEEDED <= 2 ? 2 : 4;
+  static constexpr int BYTES = BARRIERS - 2 * PORT_BOXES * BOX_BYTES;
   static constexpr int STAGE_BYTES = (2 + Op::N_BOXES) * BOX_BYTES, STAGES = BYTES / STAGE_BYTES;
 
   int stage = 0;
@@ -22,6 +23,13 @@ template <class Op> struct Pipeline {
   Barrier empty() const { return {full().address + 8}; }
 
   void acquire() const { empty().wait(phase ^ 1); }
+
+  // wgmma reads shared memory through the async proxy, which sees a warp's own writes only after its fence.
+  void publish() const {
+    fence_async_proxy();
+    __syncwarp();
+    if (elected()) full().arrive();
+  }
 
   void advance() {
     if (++stage == STAGES) stage = 0, phase ^= 1;
@@ -36,8 +44,8 @@ template <class Op> struct Pipeline {
 template <class Op> struct Producer {
   static_assert(!(Op::GATHERS && Op::PACKED));
   // Beside the thread that starts TMA: each warp that decodes a stage, or the one that gathers it.
-  static constexpr int ARRIVALS = 1 + (Op::PACKED ? 4 : Op::GATHERS ? 1 : 0);
-  static constexpr int REGISTERS = Op::PACKED ? 88 : Op::GATHERS ? 56 : 40;  // of the 168 that each thread starts with
+  static constexpr int ARRIVALS = 1 + (Op::PACKED ? 8 : Op::GATHERS ? 1 : 0);
+  static constexpr int REGISTERS = Op::PACKED || Op::GATHERS ? 56 : 40;  // of the 168 that each thread starts with
 
   const GemmParams& p;
   int warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32 % 4, 0);
@@ -104,80 +112,44 @@ template <class Op> struct Producer {
       }
       cp_async_commit();
       cp_async_wait<0>();
-      publish();
+      pipeline.publish();
     }
   }
 
-  // wgmma and TMA read shared memory through the async proxy, which sees a thread's writes only after its fence.
-  void publish() const {
-    fence_async_proxy();
-    __syncwarp();
-    if (elected()) pipeline.full().arrive();
+  // Asks for the codes and scales of a tile's next PREFETCHED steps, which then come from L2.
+  static constexpr int PREFETCHED = 4;
+  void prefetch(const Tile& tile, int step) const {
+    using Format = typename Op::Packing;
+    constexpr int DOWN = Op::B_TRANSPOSED ? PREFETCHED : Op::N_BOXES, ACROSS = PREFETCHED * Op::N_BOXES / DOWN * BOX;
+#pragma unroll 1
+    for (int row = lane_id(); row < DOWN * BOX; row += 32) {
+      Box box = Op::B_TRANSPOSED ? Op::b_box(p, tile, step + row / BOX, 0) : Op::b_box(p, tile, step, row / BOX);
+      if ((box.row += row % BOX) >= box.row_end || box.column >= p.packed.width) continue;
+      prefetch_to_l2(Format::scale_at(p.packed, tile.expert, box.row, box.column));
+#pragma unroll
+      for (int across = 0; across < ACROSS; across += 128 * 8 / Format::BITS)
+        if (box.column + across < p.packed.width)
+          prefetch_to_l2(p.packed.template at<Format::BITS>(box.row, box.column + across));
+    }
   }
 
-  // A thread decodes one run of each box. A round takes every other box of a step: both rounds fall to a block on its
-  // own, and one to each of two partners. The fence waits for loads in flight, so those start a whole round ahead.
-  void decode_tile(const Tile& tile) {
-    using Format = typename Op::Packing;
-    constexpr int BOXES = (Op::N_BOXES + 1) / 2, PREFETCHED = 4;
-    const int row = threadIdx.x % 128 / 2, half = threadIdx.x % 2, rounds = 2 * tile.steps();
-    const int first = tile.shares_b ? blockIdx.x % 2 : 0, stride = tile.shares_b ? 2 : 1;
-    Format next[BOXES];
-    const auto fetch = [&](int round) {
-#pragma unroll
-      for (int i = 0; i < BOXES; ++i) {
-        const int j = 2 * i + round % 2;
-        const Box box = Op::b_box(p, tile, round / 2, j), later = Op::b_box(p, tile, round / 2 + PREFETCHED, j);
-        const auto holds = [&](Box box) {
-          return j < Op::N_BOXES && box.row + row < box.row_end && box.column + half * RUN < p.packed.width;
-        };
-        next[i] = holds(box) ? Format::load(p.packed, tile.expert, box.row + row, box.column + half * RUN) : Format{};
-        if (holds(later) && !half) prefetch_to_l2(p.packed.template at<Format::BITS>(later.row + row, later.column));
+  void feed_decoders(const Tile& tile, const Tile& following) {
+    for (int step = 0, steps = tile.steps(); step < steps; ++step, pipeline.advance()) {
+      pipeline.acquire();
+      if (elected()) {
+        pipeline.full().arrive_expecting(tile.boxes() * BOX_BYTES);
+        load_a(p.a, tile, step);
       }
-    };
-    fetch(first);
-    for (int round = first; round < rounds; round += stride) {
-      Format runs[BOXES];
-#pragma unroll
-      for (int i = 0; i < BOXES; ++i) runs[i] = next[i];
-      fetch(round + stride);
-      const int parity = round % 2;
-      if (parity == first) {
-        pipeline.acquire();
-        if (leads() && elected()) {
-          const int from_partner = tile.shares_b ? (Op::N_BOXES + parity) / 2 : 0;
-          pipeline.full().arrive_expecting((tile.boxes() + from_partner) * BOX_BYTES);
-          load_a(p.a, tile, round / 2);
-        }
-      }
-#pragma unroll
-      for (int i = 0; i < BOXES; ++i) {
-        if (2 * i + parity >= Op::N_BOXES) break;
-        Run run;
-        runs[i].template decode<typename Op::Number>(run);
-#pragma unroll
-        for (int chunk = 0; chunk < 4; ++chunk)
-          store_shared(pipeline.b(2 * i + parity) + swizzled(row, 4 * half + chunk), run[chunk]);
-      }
-      if (parity + stride < 2) continue;
-      publish();
-      if (tile.shares_b && elected()) {
-#pragma unroll
-        for (int i = 0; i < BOXES; ++i)
-          if (2 * i + parity < Op::N_BOXES)
-            copy_to_partner(pipeline.b(2 * i + parity) + warp * BOX_BYTES / 4, BOX_BYTES / 4, pipeline.full());
-      }
-      pipeline.advance();
+      if (step % PREFETCHED) continue;
+      if (step + PREFETCHED < steps) prefetch(tile, step + PREFETCHED);
+      else if (following) prefetch(following, 0);
     }
   }
 
   void copy_lora(const Tile& tile) {
 #pragma unroll 1
     for (int step = 0; step < Op::LORA_STEPS; ++step, pipeline.advance()) {
-      if (!leads()) {
-        if (Op::PACKED) pipeline.acquire();
-        continue;
-      }
+      if (!leads()) continue;
       pipeline.acquire();
       if (!elected()) continue;
       pipeline.full().arrive_expecting((tile.boxes() + Op::N_BOXES) * BOX_BYTES);
@@ -189,10 +161,11 @@ template <class Op> struct Producer {
   }
 
   void run() {
-    if (ARRIVALS == 1 && warp > 0) return;
+    if (!Op::GATHERS && warp > 0) return;
     typename Op::template Schedule<Op::COLUMNS> schedule;
-    while (const Tile tile = schedule.next(p)) {
-      if constexpr (Op::PACKED) decode_tile(tile);
+    [[maybe_unused]] Tile following = Op::PACKED ? schedule.next(p) : Tile{};
+    while (const Tile tile = Op::PACKED ? following : schedule.next(p)) {
+      if constexpr (Op::PACKED) feed_decoders(tile, following = schedule.next(p));
       else if constexpr (Op::GATHERS) gather_tile(tile);
       else copy_tile(tile);
       if constexpr (Op::LORA_STEPS > 0) copy_lora(tile);

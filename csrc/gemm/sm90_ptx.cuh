@@ -87,11 +87,14 @@ inline void tma_store(const Matrix& to, Box box, u32 from) {
                ::"l"(to.tensor_map), COORDINATES(box), "r"(from) : "memory");
 }
 
-// Copies part of this block's shared memory to the same place in the other's, and reports to the barrier there.
-inline void copy_to_partner(u32 address, int bytes, Barrier done) {
-  asm volatile("{.reg .b32 to, twin; mapa.shared::cluster.u32 to, %0, %3; mapa.shared::cluster.u32 twin, %2, %3; "
-               "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [to], [%0], %1, [twin];}"
-               ::"r"(address), "r"(bytes), "r"(done.address), "r"(1 - blockIdx.x % 2) : "memory");
+// Plain bytes, in multiples of 16.
+inline void bulk_load(u32 to, const void* from, int bytes, Barrier done) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(to), "l"(from), "r"(bytes), "r"(done.address) : "memory");
+}
+
+inline void bulk_prefetch(const void* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
 inline void store_shared(u32 address, uint4 words) {

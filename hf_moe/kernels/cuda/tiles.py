@@ -39,10 +39,11 @@ def splits(num_experts: int, m: int, n: int) -> int:
 
 def fitting(operation: str, parts: int, packed: bool) -> tuple[Tile, ...]:
     """The Hopper tiles that can hold an operation."""
+    if packed:  # both warpgroups decode
+        return (COOPERATIVE_256,)
     if operation == "DownGradient":  # which needs the other registers for the pre-activation
         return (PINGPONG_128,)
-    # Decoding takes registers that the largest accumulator would need.
-    return tuple(tile for tile in HOPPER if tile.n_boxes % parts == 0 and not (packed and tile == PINGPONG_192))
+    return tuple(tile for tile in HOPPER if tile.n_boxes % parts == 0)
 
 
 def choose(backend: str, operation: str, gathered: bool, packed: bool, n: int, depth: int, parts: int) -> Tile:
