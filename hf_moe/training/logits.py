@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 from torch.distributed.fsdp import FSDPModule
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -144,16 +145,41 @@ def _cross_entropy(
     x, weight, bias = logits.operands
     rows = max(-(-len(target) // CHUNKS), LEAST_CHUNK // len(weight), 1)
     losses_of = _compiled_losses() if logits.compiled and rows >= _LEAST_COMPILED_ROWS else _losses
-    chunks = zip(x.flatten(0, -2).split(rows), target.split(rows), strict=True)
-    recompute = partial(checkpoint, losses_of, use_reentrant=False, preserve_rng_state=False)
-    losses = torch.cat([recompute(part, weight, bias, logits.steps, labels, ignore_index) for part, labels in chunks])
-    if reduction == "none":
-        return losses
-    return losses.sum() if reduction == "sum" else losses.sum() / (target != ignore_index).sum()
+    losses_of = partial(losses_of, logits.steps, ignore_index)
+    parts, targets = x.flatten(0, -2).split(rows), target.split(rows)
+    if logits.compiled and reduction != "none":
+        total = _SumWithGradients.apply(losses_of, targets, weight, bias, *parts)
+    else:
+        recompute = partial(checkpoint, losses_of, weight, bias, use_reentrant=False, preserve_rng_state=False)
+        losses = torch.cat([*map(recompute, parts, targets)])
+        total = losses if reduction == "none" else losses.sum()
+    return total / (target != ignore_index).sum() if reduction == "mean" else total
+
+
+class _SumWithGradients(torch.autograd.Function):
+    """Takes each chunk's gradients at once, so that its logits are computed once. It has no second derivative."""
+
+    @staticmethod
+    def forward(ctx: Any, losses_of: Callable[..., Tensor], targets: list[Tensor], *operands: Tensor | None) -> Tensor:
+        leaves = [t if t is None else t.detach().requires_grad_(t.requires_grad) for t in operands]
+        weight, bias, *parts = leaves
+        sums = []
+        for part, target in zip(parts, targets, strict=True):
+            with torch.enable_grad():
+                sums.append(losses_of(weight, bias, part, target).sum())
+            if sums[-1].requires_grad:
+                sums[-1].backward()
+        ctx.save_for_backward(*[None if leaf is None else leaf.grad for leaf in leaves])
+        return torch.stack(sums).sum()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *[unit if unit is None else unit * scale[None] for unit in ctx.saved_tensors]
 
 
 def _losses(
-    x: Tensor, weight: Tensor, bias: Tensor | None, steps: tuple[Step, ...], target: Tensor, ignore_index: int
+    steps: tuple[Step, ...], ignore_index: int, weight: Tensor, bias: Tensor | None, x: Tensor, target: Tensor
 ) -> Tensor:
     logits = functional.linear(x, weight, bias)
     for step in steps:

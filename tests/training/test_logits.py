@@ -54,6 +54,20 @@ def test_the_loss_is_the_stock_one_and_never_holds_all_logits(name, extra):
     assert_near(actual, gradients(stock, stock(IDS, labels=LABELS, **extra).loss), 1e-5)
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("extra", [{}, {"num_items_in_batch": 200}], ids=str)
+def test_a_compiled_head_computes_each_logit_once(frozen, extra):
+    (ours, stock), products = models("granitemoe", logits_scaling=3.0), []
+    for model in (ours, stock):
+        model.lm_head.requires_grad_(not frozen)
+    logits.use_lazy_logits(ours.lm_head, compiled=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(logits, "_losses", lambda *a, losses=logits._losses: products.append(len(a[-1])) or losses(*a))
+        actual = gradients(ours, 3 * ours(IDS, labels=LABELS, **extra).loss)
+    assert sum(products) == IDS.numel()
+    assert_near(actual, gradients(stock, 3 * stock(IDS, labels=LABELS, **extra).loss), 1e-5)
+
+
 def test_under_autocast_and_adapters_too():
     ours, stock = (adapt(model, modules_to_save=["lm_head"]).train() for model in models())
     with torch.autocast("cpu", torch.bfloat16), MostLogits() as most:
