@@ -59,7 +59,9 @@ inline u32 permute(u32 low, u32 high, u32 selector) {
 
 inline u32 choose_bits(u32 mask, u32 if_set, u32 if_clear) { return (if_set & mask) | (if_clear & ~mask); }
 
-inline void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+inline void prefetch_to_l2(const void* address, bool wanted) {  // an `if` would cost a branch
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p prefetch.global.L2 [%0];}" ::"l"(address), "r"(u32(wanted)));
+}
 
 // N neighbouring numbers as they lie in memory. N is 8, at an address aligned to 16 bytes, or 1.
 template <class T, int N> struct alignas(N == 1 ? sizeof(T) : 16) Vector {
@@ -102,6 +104,12 @@ template <int N> struct Floats {
     } else {
       *reinterpret_cast<uint4*>(to) = packed<T>();
     }
+  }
+
+  // A store that L2 need not keep. Scattered rows then reach memory a fifth sooner.
+  template <class T> void stream(T* to) const {
+    if constexpr (Vector<T, N>::PAIRED) __stcs(reinterpret_cast<uint4*>(to), packed<T>());
+    else store(to);
   }
 
   template <class Numbers> void add(const Numbers& other, float scale) {

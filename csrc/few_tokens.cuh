@@ -22,8 +22,9 @@ template <class T, class From> inline uint4 load_as(const From* from, bool wante
 template <class Stored> struct PlainRow {
   static int term(int i) { return RUN * i + lane_id() % 4 * 8; }
 
-  template <class T> static void read(Run& run, const PackedMatrix& from, int, int row, int start) {
-    const Stored* const terms = reinterpret_cast<const Stored*>(from.codes) + i64(row) * from.width + start;
+  template <class T> static void read(Run& run, const PackedMatrix& from, i64 expert, int row, int start) {
+    const Stored* const terms =
+        reinterpret_cast<const Stored*>(from.codes) + ((expert * from.height + row) * from.width + start);
 #pragma unroll
     for (int i = 0; i < 4; ++i) run[i] = load_as<T>(terms + term(i), start + term(i) < from.width);
   }
@@ -34,7 +35,9 @@ template <class Format> struct PackedRow {
 
   template <class T> static void read(Run& run, const PackedMatrix& from, int expert, int row, int start) {
     const int column = start + term(0);
-    (column < from.width ? Format::load(from, expert, row, column) : Format{}).template decode<T>(run);
+    Format coded;
+    coded.load(Format::Address::of(from, expert, row, column), column < from.width);
+    coded.template decode<T>(run);
   }
 };
 
@@ -97,7 +100,7 @@ template <class T, class In, class Row, class Bias, class Factor, class Index, c
     if (size == 0) return;
 
     const int warp = threadIdx.x / 32, group = lane_id() / 4, quad = lane_id() % 4, first = blockIdx.x * COLUMNS;
-    const int depth = p.weight.width, top = int(expert) * p.stacked * p.weight.height;
+    const int depth = p.weight.width;
     float sums[PARTS][2][4] = {};
     for (int start = 4 * RUN * warp; start < depth; start += 4 * RUN * WARPS) {
       Run w[PARTS][2];
@@ -105,8 +108,8 @@ template <class T, class In, class Row, class Bias, class Factor, class Index, c
       for (int part = 0; part < PARTS; ++part)
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          const int row = top + weight_row(p, min(first + group + 8 * half, p.n - 1), part);
-          Row::template read<T>(w[part][half], p.weight, expert, row, start);
+          const int row = weight_row(p, min(first + group + 8 * half, p.n - 1), part);
+          Row::template read<T>(w[part][half], p.weight, expert * p.stacked, row, start);
         }
 #pragma unroll
       for (int half = 0; half < 2; ++half) {

@@ -12,14 +12,38 @@ struct PackedMatrix {
   const unsigned char* codes;
   const void* scales;
   int height, width;
+};
 
-  // `row` counts through all the experts.
-  template <int BITS> const uint4* at(int row, int column) const {
-    return reinterpret_cast<const uint4*>(codes + (u64(row) * u32(width) + u32(column)) / (8 / BITS));
-  }
+// What all formats share: BITS to a code, and one Scale for each block of BLOCK_ROWS x BLOCK_COLUMNS weights.
+template <int BITS_, class Scale, int BLOCK_ROWS, int BLOCK_COLUMNS> struct Coded {
+  static constexpr int BITS = BITS_;
+  uint4 codes[BITS / 4];
+  Scale scale;
 
-  template <class Scale, int BLOCK> const Scale* row_scale(int row, int column) const {
-    return static_cast<const Scale*>(scales) + (u64(row) * (u32(width) / BLOCK) + u32(column) / BLOCK);
+  struct Address {
+    const unsigned char* codes;
+    const Scale* scale;
+
+    static Address of(const PackedMatrix& from, u64 expert, u32 row, u32 column) {
+      const u64 blocks = u32(ceil_div(from.height, BLOCK_ROWS) * ceil_div(from.width, BLOCK_COLUMNS));
+      const Address first = {from.codes + expert * u32(from.height) * (u32(from.width) / (8 / BITS)),
+                             static_cast<const Scale*>(from.scales) + expert * blocks};
+      return first.moved(from, row, column);
+    }
+
+    // Right so long as the move itself enters no other block than it would from a block's corner.
+    Address moved(const PackedMatrix& from, u32 down, u32 across) const {
+      const u32 width = from.width, blocks_across = (width + BLOCK_COLUMNS - 1) / BLOCK_COLUMNS;
+      return {codes + (down * (width / (8 / BITS)) + across / (8 / BITS)),
+              scale + (down / BLOCK_ROWS * blocks_across + across / BLOCK_COLUMNS)};
+    }
+  };
+
+  // Zeros unless the run is `wanted`.
+  void load(Address from, bool wanted = true) {
+#pragma unroll
+    for (int i = 0; i < BITS / 4; ++i) codes[i] = wanted ? __ldg(reinterpret_cast<const uint4*>(from.codes) + i) : uint4{};
+    scale = wanted ? __ldg(from.scale) : Scale{};
   }
 };
 
@@ -55,69 +79,31 @@ template <bool LOW_NIBBLE_FIRST, class LookUp> inline void decode_nibbles(uint4 
   }
 }
 
-struct Nf4 {
-  static constexpr int BITS = 4;
-  uint4 codes;
-  float scale;
-
-  static const float* scale_at(const PackedMatrix& from, int, int row, int column) {
-    return from.row_scale<float, 64>(row, column);
-  }
-
-  static Nf4 load(const PackedMatrix& from, int expert, int row, int column) {
-    return {__ldg(from.at<BITS>(row, column)), __ldg(scale_at(from, expert, row, column))};
-  }
-
+struct Nf4 : Coded<4, float, 1, 64> {
   template <class T> void decode(Run& run) const {
     const Table<T> lower({-1.f, -0.6961928009986877f, -0.5250730514526367f, -0.39491748809814453f,
                           -0.28444138169288635f, -0.18477343022823334f, -0.09105003625154495f, 0.f}, scale);
     const Table<T> upper({0.07958029955625534f, 0.16093020141124725f, 0.24611230194568634f, 0.33791524171829224f,
                           0.44070982933044434f, 0.5626170039176941f, 0.7229568362236023f, 1.f}, scale);
-    decode_nibbles<false>(codes, run, [&](u32 indexes, u32 top) {
+    decode_nibbles<false>(codes[0], run, [&](u32 indexes, u32 top) {
       const uint2 a = lower[indexes], b = upper[indexes];
       return uint2{choose_bits(top, b.x, a.x), choose_bits(top, b.y, a.y)};
     });
   }
 };
 
-struct Mxfp4 {
-  static constexpr int BITS = 4;
-  uint4 codes;
-  u32 exponent;
-
-  static const unsigned char* scale_at(const PackedMatrix& from, int, int row, int column) {
-    return from.row_scale<unsigned char, 32>(row, column);
-  }
-
-  static Mxfp4 load(const PackedMatrix& from, int expert, int row, int column) {
-    return {__ldg(from.at<BITS>(row, column)), __ldg(scale_at(from, expert, row, column))};
-  }
-
+struct Mxfp4 : Coded<4, unsigned char, 1, 32> {
   template <class T> void decode(Run& run) const {
-    const float scale = __uint_as_float(max(exponent << 23, 1u << 22));  // the least, 2^-127, is subnormal
-    const Table<T> magnitudes({0.f, 0.5f, 1.f, 1.5f, 2.f, 3.f, 4.f, 6.f}, scale);
-    decode_nibbles<true>(codes, run, [&](u32 indexes, u32 sign) {
+    const float power = __uint_as_float(max(u32(scale) << 23, 1u << 22));  // the least, 2^-127, is subnormal
+    const Table<T> magnitudes({0.f, 0.5f, 1.f, 1.5f, 2.f, 3.f, 4.f, 6.f}, power);
+    decode_nibbles<true>(codes[0], run, [&](u32 indexes, u32 sign) {
       const uint2 bytes = magnitudes[indexes];
       return uint2{bytes.x, bytes.y | (sign & 0x80808080)};
     });
   }
 };
 
-struct Fp8 {
-  static constexpr int BITS = 8, BLOCK = 128;
-  uint4 codes[2];
-  float scale;
-
-  static const float* scale_at(const PackedMatrix& from, int expert, int row, int column) {
-    const int block_row = expert * ceil_div(from.height, BLOCK) + u32(row - expert * from.height) / BLOCK;
-    return static_cast<const float*>(from.scales) + (block_row * ceil_div(from.width, BLOCK) + u32(column) / BLOCK);
-  }
-
-  static Fp8 load(const PackedMatrix& from, int expert, int row, int column) {
-    const uint4* const codes = from.at<BITS>(row, column);
-    return {{__ldg(codes), __ldg(codes + 1)}, __ldg(scale_at(from, expert, row, column))};
-  }
-
+struct Fp8 : Coded<8, float, 128, 128> {
   template <class T> u32 decode_pair(unsigned short pair) const {
     u32 halves;
 #if __CUDA_ARCH__ >= 890
@@ -158,8 +144,9 @@ template <class T, class Format> struct Dequantize {
     uint4* const own = traded[threadIdx.x / 32];
     if (index < runs) {
       Run run;
-      const int row = expert * p.weight.height + index / across;
-      Format::load(p.weight, expert, row, index % across * RUN).template decode<T>(run);
+      Format coded;
+      coded.load(Format::Address::of(p.weight, expert, index / across, index % across * RUN));
+      coded.template decode<T>(run);
 #pragma unroll
       for (int i = 0; i < 4; ++i) own[4 * lane + (i ^ lane / 2 % 4)] = run[i];
     }

@@ -20,11 +20,9 @@ template <class T, class Out, int N> struct Scatter {
     const int* const rows = p.rows + token * p.top_k;
     Out* const column = p.out + (first - token * p.width);
     const auto value = Floats<N>::load(p.x + first);
-    for (int j = 0; j < p.top_k; j += 2) {
-      const u32 size = p.tokens * p.top_k, one = rows[j], other = j + 1 < p.top_k ? rows[j + 1] : size;
-      if (one < size) value.store(column + i64(one) * p.width);
-      if (other < size) value.store(column + i64(other) * p.width);
-    }
+#pragma unroll 4
+    for (int j = 0; j < p.top_k; ++j)
+      if (const u32 row = __ldg(rows + j); row < p.tokens * p.top_k) value.stream(column + i64(row) * p.width);
   }
 };
 

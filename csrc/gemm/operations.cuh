@@ -23,6 +23,7 @@ template <int M_BOXES_, int N_BOXES_, bool GATHERS_, class Packing_, int LORA_SL
   static constexpr int M_BOXES = M_BOXES_, N_BOXES = N_BOXES_, INPUTS = 0, OUTPUTS = 1;
   static constexpr int LORA_SLICES = LORA_SLICES_, LORA_STEPS = (LORA_SLICES + SLICES - 1) / SLICES;
   static constexpr bool GATHERS = GATHERS_, PACKED = !SAME<Packing_, Unpacked>;
+  static constexpr int A_BOXES = PACKED ? 2 * M_BOXES : 2;
   using Packing = Packing_;
 
   static Box output_box(Box box, int) { return box; }
@@ -34,7 +35,7 @@ template <class T, class Loop, bool TRANSPOSED, class Activation = NoActivation>
   using Number = T;
   static constexpr bool A_TRANSPOSED = false, B_TRANSPOSED = TRANSPOSED;
   static constexpr int PARTS = Activation::PARTS, COLUMNS = Loop::N_BOXES / PARTS * BOX;
-  template <int WIDTH> using Schedule = RowSchedule<WIDTH>;
+  template <int WIDTH> using Schedule = RowSchedule<Loop::A_BOXES * BOX, WIDTH>;
   static_assert(Loop::N_BOXES % PARTS == 0);
 
   // Where in the width box j of a tile starts.
@@ -162,8 +163,6 @@ struct DownGradient : RowProduct<T, Loop, TRANSPOSED> {
 
   template <class Port> DownGradient(const GemmParams& p, const Tile& tile, Port& port) {
     port.request(box(tile, 0));
-#pragma unroll
-    for (int turn = 1; turn < Loop::M_BOXES * Loop::N_BOXES; ++turn) port.prefetch(box(tile, turn));
 #pragma unroll
     for (int i = 0; i < 2 * Loop::M_BOXES; ++i) {
       const int row = tile.m + i / 2 * BOX + pair_row(i);

@@ -5,7 +5,7 @@
 #pragma once
 #include "gemm/operands.cuh"
 
-constexpr int TILE_ROWS = 2 * BOX;
+constexpr int TILE_ROWS = 2 * BOX, TALL_ROWS = 4 * BOX;
 
 struct Tile {
   int expert;
@@ -14,11 +14,13 @@ struct Tile {
   bool shares_b;
 
   int steps() const { return max(ceil_div(terms.end - terms.begin, BOX), 1); }
-  int boxes() const { return (m < m_end) + (m + BOX < m_end); }  // of A, that hold anything
+  int boxes(int most) const { return min(max(m_end - m + BOX - 1, 0) / BOX, most); }  // of A, that hold anything
   explicit operator bool() const { return expert >= 0; }
 };
 
-inline int pairs_covering(Span m, int across) { return ceil_div(ceil_div(m.end - m.begin, TILE_ROWS) * across, 2); }
+template <int ROWS = TILE_ROWS> inline int pairs_covering(Span m, int across) {
+  return ceil_div(ceil_div(m.end - m.begin, ROWS) * across, 2);
+}
 
 // Goes down bands of tiles column by column, so that what runs at one time is near square and stays in the L2 cache.
 // The last band takes the remainder, since a thin band would read all of B for little work.
@@ -34,9 +36,15 @@ template <int COLUMNS> inline Tile place(int expert, int pair, Span m, int acros
           terms, stacked};
 }
 
+// Tall tiles share nothing, and go row by row, so that an expert's short last ones fall to all blocks alike.
+template <int COLUMNS> inline Tile place_tall(int expert, int pair, Span m, int across, Span terms) {
+  const u32 index = 2 * pair + blockIdx.x % 2;
+  return {expert, m.begin + int(index / across) * TALL_ROWS, m.end, int(index % across) * COLUMNS, terms, false};
+}
+
 // For products whose result has a row for each routed row. Experts differ in how many tiles they have, so each lane
 // keeps count for one of 32 experts, and a vote finds the owner of a tile.
-template <int COLUMNS> struct RowSchedule {
+template <int ROWS, int COLUMNS> struct RowSchedule {
   int pair = blockIdx.x / 2, first_expert = -32, pairs_through = 0;
   Span rows{};
 
@@ -47,13 +55,14 @@ template <int COLUMNS> struct RowSchedule {
       if (first_expert + 32 >= p.experts) return {-1};
       first_expert += 32;
       rows = first_expert + lane_id() < p.experts ? Span::of(p.offsets, first_expert + lane_id(), p.rows) : Span{};
-      pairs_through = __shfl_sync(WHOLE_WARP, pairs_through, 31) + lane_scan(pairs_covering(rows, across));
+      pairs_through = __shfl_sync(WHOLE_WARP, pairs_through, 31) + lane_scan(pairs_covering<ROWS>(rows, across));
     }
     const int owner = __ffs(reaching) - 1;
     const Span m = {__shfl_sync(WHOLE_WARP, rows.begin, owner), __shfl_sync(WHOLE_WARP, rows.end, owner)};
-    const int within = pair - __shfl_sync(WHOLE_WARP, pairs_through, owner) + pairs_covering(m, across);
+    const int within = pair - __shfl_sync(WHOLE_WARP, pairs_through, owner) + pairs_covering<ROWS>(m, across);
     pair += gridDim.x / 2;
-    return place<COLUMNS>(first_expert + owner, within, m, across, {0, p.a.width});
+    constexpr auto put = ROWS == TALL_ROWS ? place_tall<COLUMNS> : place<COLUMNS>;
+    return put(first_expert + owner, within, m, across, {0, p.a.width});
   }
 };
 

@@ -21,12 +21,11 @@ template <class Op, int STAGES> struct Sm80 {
   struct Port {
     const Params& p;
 
-    void prefetch(Box box) const {
+    void request(Box box) const {
       const Saved<Op::INPUTS> saved(p, box);
-      if (const int line = threadIdx.x % 128; 128 * line < saved.bytes()) prefetch_to_l2(saved.start + 8 * line);
+      const int line = threadIdx.x % 128;
+      prefetch_to_l2(saved.start + 8 * line, 128 * line < saved.bytes());
     }
-
-    void request(Box box) const { prefetch(box); }
 
     template <int PARTS> void read(Box box, Fragment (&h)[PARTS]) const {
       const Saved<PARTS> saved(p, box);

@@ -5,7 +5,6 @@
 // tiles in ping-pong, so that one has the tensor cores during the other's epilogue.
 // Partner blocks keep in step: a stage is refilled when both have done with it, since either may load B for the two.
 #pragma once
-#include "gemm/sm90_decoder.cuh"
 #include "gemm/sm90_port.cuh"
 
 template <class Op> struct Sm90 {
@@ -13,24 +12,26 @@ template <class Op> struct Sm90 {
   using Stages = Pipeline<Op>;
   using Port = Sm90Port<Op>;
   static constexpr int THREADS = 384, BLOCKS_PER_SM = 1;
-  static constexpr bool PINGPONG = Op::M_BOXES == 2;
+  static constexpr bool PINGPONG = Op::M_BOXES == Op::A_BOXES;
   static constexpr int TURN_SYNC = Port::SYNC + 2;  // the first of two named barriers, one for each consumer
 
   static void release(Barrier empty) {
-    if (lane_id() < 2) empty.arrive_in(lane_id());
+    if (Op::PACKED && lane_id() == 0) empty.arrive();
+    if (!Op::PACKED && lane_id() < 2) empty.arrive_in(lane_id());
   }
 
   // Starts the products of a stage's first `slices`, and returns when those of the stage before are done.
   template <bool B_TRANSPOSED, int M_BOXES>
   static void multiply(Accumulator (&sums)[M_BOXES][Op::N_BOXES], const Stages& pipeline, int group, int slices) {
     pipeline.full().wait(pipeline.phase);
+    if (Op::PACKED) fence_async_proxy();  // see decode_tile
     wgmma_begin();
 #pragma unroll
     for (int slice = 0; slice < slices; ++slice)
 #pragma unroll
       for (int i = 0; i < M_BOXES; ++i)
         wgmma<typename Op::Number, Op::A_TRANSPOSED, B_TRANSPOSED>(
-            sums[i], describe<Op::A_TRANSPOSED>(pipeline.a(PINGPONG ? i : group), slice),
+            sums[i], describe<Op::A_TRANSPOSED>(pipeline.a(PINGPONG ? i : group * Op::M_BOXES + i), slice),
             describe<B_TRANSPOSED>(pipeline.b(0), slice));
     wgmma_commit();
     wgmma_wait<1>();
@@ -42,19 +43,15 @@ template <class Op> struct Sm90 {
   static void make_tile(const Params& p, const Tile& tile, Stages& pipeline, Port& port, Meanwhile meanwhile) {
     const int group = port.group;
     Op op(p, tile, port);
-    Decoder<Op> decoder(p, tile, group);
-    decoder.fill(pipeline, 0);
     // wgmma could ignore what these hold at first, but the compiler would not know, and would never free them.
     Accumulator sums[M_BOXES][Op::N_BOXES] = {};
     pin(sums);
     Barrier previous;
     if (PINGPONG) sync_threads(TURN_SYNC + group, 256);
-    for (int step = 0, steps = tile.steps(); step < steps; ++step) {
+    for (int step = 0, steps = tile.steps(); step < steps; ++step, pipeline.advance()) {
       multiply<Op::B_TRANSPOSED>(sums, pipeline, group, SLICES);
       if (step > 0) release(previous);
       previous = pipeline.empty();
-      pipeline.advance();
-      if (step + 1 < steps) decoder.fill(pipeline, step + 1);
     }
 #pragma unroll
     for (int step = 0; step < Op::LORA_STEPS; ++step, pipeline.advance()) {
@@ -76,28 +73,26 @@ template <class Op> struct Sm90 {
     const auto own_next = [&](bool after_other) {
       Tile tile = schedule.next(p);
       if (PINGPONG && after_other && tile) pipeline.skip(tile.steps() + Op::LORA_STEPS), tile = schedule.next(p);
-      if (!PINGPONG) tile.m += group * BOX;
+      if (!PINGPONG) tile.m += group * Op::M_BOXES * BOX;
       return tile;
     };
     const auto pass_turn = [&] { signal_threads(TURN_SYNC + 1 - group, 256); };
     if (PINGPONG && group == 1) pass_turn();
 
     for (Tile tile = own_next(group == 1), next; tile; tile = next) {
-      if constexpr (PINGPONG) {
-        if (tile.boxes() == 2) make_tile<2>(p, tile, pipeline, port, pass_turn);
-        else make_tile<1>(p, tile, pipeline, port, pass_turn);
-        next = own_next(true);
-      } else if (tile.boxes()) {
-        make_tile<1>(p, tile, pipeline, port, [&] { next = own_next(true); });
+      const auto meanwhile = [&] { PINGPONG ? pass_turn() : void(next = own_next(true)); };
+      if (Op::M_BOXES == 2 && tile.boxes(2) == 2) {
+        make_tile<Op::M_BOXES>(p, tile, pipeline, port, meanwhile);
+      } else if (PINGPONG || tile.boxes(1)) {
+        make_tile<1>(p, tile, pipeline, port, meanwhile);
       } else {
-        Decoder<Op> decoder(p, tile, group);
         for (int step = 0; step < tile.steps() + Op::LORA_STEPS; ++step, pipeline.advance()) {
-          if (step < tile.steps()) decoder.fill(pipeline, step);
           pipeline.full().wait(pipeline.phase);
           release(pipeline.empty());
         }
-        next = own_next(true);
+        meanwhile();
       }
+      if (PINGPONG) next = own_next(true);
     }
     if (port.leads()) await_tma_stores();
   }
@@ -106,7 +101,7 @@ template <class Op> struct Sm90 {
     if (threadIdx.x < Stages::STAGES) {
       const Stages pipeline{int(threadIdx.x)};
       pipeline.full().init(Producer<Op>::ARRIVALS);
-      pipeline.empty().init(2 * (PINGPONG ? 4 : 8));  // the warps that read a stage, in both blocks
+      pipeline.empty().init((Op::PACKED ? 1 : 2) * (PINGPONG ? 4 : 8));  // the blocks, and their warps that read a stage
     }
     if (Op::INPUTS && threadIdx.x < 2) Port{p, int(threadIdx.x)}.loaded().init(1);
     __syncthreads();

@@ -1,50 +1,62 @@
 // Packed weights on their way from global to shared memory, on Hopper.
-//
-// Decoding is bound by the integer pipes, which one warp to a scheduler cannot fill. So it falls to the eight warps
-// that multiply: each decodes its share of the next step while the tensor cores work on this one.
 #pragma once
-#include "gemm/sm90_producer.cuh"
+#include "gemm/schedule.cuh"
+#include "gemm/sm90_ptx.cuh"
 
-template <class Op, class Format = typename Op::Packing> struct Decoder {
-  static_assert(Op::M_BOXES == 1 && Op::N_BOXES == 4);
-  const GemmParams& p;
-  const Tile& tile;
-  int group;
-  Format next[2];  // a thread takes one run of each of its warpgroup's two boxes
+// One thread's share of a tile's boxes of B, which a warpgroup decodes: one run of each. A warp is alone on its
+// scheduler, so every instruction's latency counts, and all that does not change from step to step is worked out first.
+template <class Op> struct Decoder {
+  using Format = typename Op::Packing;
+  using Address = typename Format::Address;
+  static constexpr int BOXES = Op::N_BOXES, PREFETCHED = 4, STEPS_IN_LINE = 128 * 8 / (BOX * Format::BITS);
+
+  const PackedMatrix& weight;
+  Address first[BOXES];
+  int steps[BOXES];  // in which the run lies inside the weight
 
   static int row() { return threadIdx.x % 128 / 2; }
   static int half() { return threadIdx.x % 2; }
 
-  Decoder(const GemmParams& p, const Tile& tile, int group) : p(p), tile(tile), group(group) { fetch(0); }
-
-  void fetch(int step) {
+  Decoder(const GemmParams& p, const Tile& tile) : weight(p.packed) {
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      Box box = Op::b_box(p, tile, step, 2 * group + i);
-      box.row += row(), box.column += half() * RUN;
-      const bool held = box.row < box.row_end && box.column < p.packed.width;
-      next[i] = held ? Format::load(p.packed, tile.expert, box.row, box.column) : Format{};
+    for (int j = 0; j < BOXES; ++j) {
+      const int n = Op::first_column(p, tile, j);
+      const int down = (Op::B_TRANSPOSED ? 0 : n) + row(), across = (Op::B_TRANSPOSED ? n : 0) + half() * RUN;
+      const int rows = weight.height - down, columns = weight.width - across;
+      first[j] = Address::of(weight, tile.expert * p.stacked, down, across);
+      steps[j] = min(rows, columns) > 0 ? ceil_div(Op::B_TRANSPOSED ? rows : columns, BOX) : 0;
     }
   }
 
-  // The fence waits for loads in flight, so those of the next step start before this one is decoded.
-  void fill(Pipeline<Op> pipeline, int step) {
-    const Format runs[2] = {next[0], next[1]};
-    fetch(step + 1);
-    pipeline.acquire();
+  Address at(int step, int j) const {
+    return first[j].moved(weight, Op::B_TRANSPOSED ? step * BOX : 0, Op::B_TRANSPOSED ? 0 : step * BOX);
+  }
+
+  void load(int step, Format (&runs)[BOXES]) const {
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      Run run;
-      runs[i].template decode<typename Op::Number>(run);
+    for (int j = 0; j < BOXES; ++j) {
+      runs[j].load(at(step, j), step < steps[j]);
+    }
+  }
+
+  // Of the two threads that share a row, one asks for the codes and the other for the scale.
+  void prefetch(int step) const {
+    const bool new_line = Op::B_TRANSPOSED || step % STEPS_IN_LINE == 0;
+#pragma unroll
+    for (int j = 0; j < BOXES; ++j) {
+      const Address run = at(step, j);
+      prefetch_to_l2(half() ? static_cast<const void*>(run.scale) : run.codes, new_line && step < steps[j]);
+    }
+  }
+
+  static void decode(const Format (&runs)[BOXES], u32 boxes) {
+#pragma unroll
+    for (int j = 0; j < BOXES; ++j) {
+      Run decoded;
+      runs[j].template decode<typename Op::Number>(decoded);
 #pragma unroll
       for (int chunk = 0; chunk < 4; ++chunk)
-        store_shared(pipeline.b(2 * group + i) + swizzled(row(), 4 * half() + chunk), run[chunk]);
+        store_shared(boxes + j * BOX_BYTES + swizzled(row(), 4 * half() + chunk), decoded[chunk]);
     }
-    pipeline.publish();
   }
-};
-
-template <class Op> struct Decoder<Op, Unpacked> {
-  Decoder(const GemmParams&, const Tile&, int) {}
-  void fill(Pipeline<Op>, int) {}
 };

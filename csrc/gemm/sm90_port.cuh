@@ -17,10 +17,6 @@ template <class Op> struct Sm90Port {
   unsigned char* box(int i) const { return dynamic_shared + Stages::BYTES + (group * Stages::PORT_BOXES + i) * BOX_BYTES; }
   Barrier loaded() const { return {shared_address(dynamic_shared) + Stages::PORT_BARRIERS + 8 * group}; }
 
-  void prefetch(Box wanted) const {
-    if (const Saved<Op::INPUTS> saved(p, wanted); leads() && saved.bytes()) bulk_prefetch(saved.start, saved.bytes());
-  }
-
   // There is room for one request, which is free again once it has been read.
   void request(Box wanted) const {
     if (!leads()) return;

@@ -1,35 +1,29 @@
 // The pipeline of Hopper's GEMMs, and the warpgroup that fills it.
 //
-// TMA brings what it can. Rows in token order are gathered by cp.async, and packed weights are left to the consumers
+// TMA brings what it can. Rows in token order are gathered by cp.async, and packed weights are decoded on their way
 // (sm90_decoder.cuh). Where partner blocks need the same boxes of B, each loads half of them for both.
 #pragma once
 #include "gemm/operations.cuh"
-#include "gemm/sm90_ptx.cuh"
+#include "gemm/sm90_decoder.cuh"
 
 // Shared memory holds 28 boxes, then the barriers. Each consumer's port (sm90_port.cuh) has four boxes, or two if the
 // widest tile then gains a fourth stage, or more if it needs them. The stages take the rest.
 template <class Op> struct Pipeline {
   static constexpr int BARRIERS = 28 * BOX_BYTES, PORT_BARRIERS = BARRIERS + 112, NEEDED = Op::INPUTS + Op::OUTPUTS;
-  static constexpr int PORT_BOXES = NEEDED > 4 ? NEEDED : Op::N_BOXES == 4 && NEEDED <= 2 ? 2 : 4;
+  static constexpr int STAGE_BOXES = Op::A_BOXES + Op::N_BOXES;
+  static constexpr int PORT_BOXES = NEEDED > 4 ? NEEDED : STAGE_BOXES == 6 && NEEDED <= 2 ? 2 : 4;
   static constexpr int BYTES = BARRIERS - 2 * PORT_BOXES * BOX_BYTES;
-  static constexpr int STAGE_BYTES = (2 + Op::N_BOXES) * BOX_BYTES, STAGES = BYTES / STAGE_BYTES;
+  static constexpr int STAGE_BYTES = STAGE_BOXES * BOX_BYTES, STAGES = BYTES / STAGE_BYTES;
 
   int stage = 0;
   u32 phase = 0;
 
   u32 a(int i) const { return shared_address(dynamic_shared) + stage * STAGE_BYTES + i * BOX_BYTES; }
-  u32 b(int j) const { return a(2 + j); }
+  u32 b(int j) const { return a(Op::A_BOXES + j); }
   Barrier full() const { return {shared_address(dynamic_shared) + BARRIERS + 16 * stage}; }
   Barrier empty() const { return {full().address + 8}; }
 
   void acquire() const { empty().wait(phase ^ 1); }
-
-  // wgmma reads shared memory through the async proxy, which sees a warp's own writes only after its fence.
-  void publish() const {
-    fence_async_proxy();
-    __syncwarp();
-    if (elected()) full().arrive();
-  }
 
   void advance() {
     if (++stage == STAGES) stage = 0, phase ^= 1;
@@ -41,42 +35,62 @@ template <class Op> struct Pipeline {
   }
 };
 
+// A warp that is alone on its scheduler takes about a hundred cycles to start one copy, so all four take part. Those
+// that gather take whole steps in turn. Otherwise each has a share of every step.
 template <class Op> struct Producer {
   static_assert(!(Op::GATHERS && Op::PACKED));
-  // Beside the thread that starts TMA: each warp that decodes a stage, or the one that gathers it.
-  static constexpr int ARRIVALS = 1 + (Op::PACKED ? 8 : Op::GATHERS ? 1 : 0);
-  static constexpr int REGISTERS = Op::PACKED || Op::GATHERS ? 56 : 40;  // of the 168 that each thread starts with
+  static_assert(!Op::GATHERS || Pipeline<Op>::STAGES >= 4, "or a warp could mistake an earlier phase for its own");
+  static constexpr int ARRIVALS = Op::GATHERS ? 1 : 4;
+  static constexpr int REGISTERS = Op::PACKED ? 72 : Op::GATHERS ? 56 : 40;  // of the 168 that each thread starts with
 
   const GemmParams& p;
-  int warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32 % 4, 0);
+  int warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32 % 4, 0), turn = 0;
   Pipeline<Op> pipeline;
 
-  // A gathering warp fills whole stages, always the same ones. Otherwise the first warp starts all TMA.
-  bool leads() const { return warp == (Op::GATHERS ? pipeline.stage % 4 : 0); }
+  bool sits_out() { return Op::GATHERS && turn++ % 4 != warp; }
 
-  void load_a(const Matrix& from, const Tile& tile, int step) const {
+  // These start this warp's share of a step's boxes, and return how many bytes will come.
+  template <bool LORA> int load_a(const Tile& tile, int step) const {
+    int bytes = 0;
 #pragma unroll
-    for (int i = 0; i < 2; ++i)
-      if (i < tile.boxes()) tma_load(pipeline.a(i), from, Op::a_box(p, tile, step, i), pipeline.full());
+    for (int n = 0; n < (Op::GATHERS ? Op::A_BOXES : 1); ++n) {
+      const int i = Op::GATHERS ? n : warp;
+      if (i >= tile.boxes(Op::A_BOXES)) break;
+      if (elected()) tma_load(pipeline.a(i), LORA ? p.lora_a : p.a, Op::a_box(p, tile, step, i), pipeline.full());
+      bytes += BOX_BYTES;
+    }
+    return bytes;
   }
 
-  void load_b(const Matrix& from, const Tile& tile, Box box, int j) const {
-    if (!tile.shares_b) tma_load(pipeline.b(j), from, box, pipeline.full());
-    else if (j % 2 == blockIdx.x % 2) tma_multicast(pipeline.b(j), from, box, pipeline.full());
-  }
-
-  void start_tma(const Tile& tile, int step) const {
-    if (!elected()) return;
-    pipeline.full().arrive_expecting(((Op::GATHERS ? 0 : tile.boxes()) + Op::N_BOXES) * BOX_BYTES);
+  template <bool LORA> int load_b(const Tile& tile, int step) const {
+    int bytes = 0;
 #pragma unroll
-    for (int j = 0; j < Op::N_BOXES; ++j) load_b(p.b, tile, Op::b_box(p, tile, step, j), j);
-    if constexpr (!Op::GATHERS) load_a(p.a, tile, step);
+    for (int n = 0; n < (Op::GATHERS ? Op::N_BOXES : 1); ++n) {
+      const int j = Op::GATHERS ? n : 3 - warp;
+      if (j >= Op::N_BOXES) break;
+      Box box = Op::b_box(p, tile, step, j);
+      if constexpr (LORA) box = Op::lora_box(p, tile, step, j);
+      if (!tile.shares_b) {
+        if (elected()) tma_load(pipeline.b(j), LORA ? p.lora_b : p.b, box, pipeline.full());
+      } else if (j % 2 == blockIdx.x % 2) {
+        if (elected()) tma_multicast(pipeline.b(j), LORA ? p.lora_b : p.b, box, pipeline.full());
+      }
+      bytes += BOX_BYTES;
+    }
+    return bytes;
   }
 
-  void copy_tile(const Tile& tile) {
-    for (int step = 0, steps = tile.steps(); step < steps; ++step, pipeline.advance()) {
+  void publish(int bytes) const {
+    __syncwarp();
+    if (elected()) pipeline.full().arrive_expecting(bytes);
+  }
+
+  template <bool LORA> void copy_tile(const Tile& tile, int steps) {
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, pipeline.advance()) {
+      if (sits_out()) continue;
       pipeline.acquire();
-      start_tma(tile, step);
+      publish(load_a<LORA>(tile, step) + load_b<LORA>(tile, step));
     }
   }
 
@@ -94,11 +108,10 @@ template <class Op> struct Producer {
     };
     if constexpr (!Op::A_TRANSPOSED) look_up(Op::a_box(p, tile, 0, 0));
     for (int step = 0, steps = tile.steps(); step < steps; ++step, pipeline.advance()) {
-      if (!leads()) continue;
+      if (sits_out()) continue;
       const Box box = Op::a_box(p, tile, step, 0);
       if constexpr (Op::A_TRANSPOSED) look_up(box);
       pipeline.acquire();
-      start_tma(tile, step);
       const int column = box.column + lane_id() % 8 * 8;
       const uint4* const from = p.a.template at<uint4>(0, column / 8);
 #pragma unroll
@@ -111,67 +124,42 @@ template <class Op> struct Producer {
           cp_async(to + j * BOX_BYTES, from + start + j * 8, start != NONE && column + j * BOX < p.a.width);
       }
       cp_async_commit();
+      const int bytes = load_b<false>(tile, step);
       cp_async_wait<0>();
-      pipeline.publish();
+      fence_async_proxy();  // wgmma reads through that proxy, which sees a thread's writes only after a fence
+      publish(bytes);
     }
   }
 
-  // Asks for the codes and scales of a tile's next PREFETCHED steps, which then come from L2.
-  static constexpr int PREFETCHED = 4;
-  void prefetch(const Tile& tile, int step) const {
-    using Format = typename Op::Packing;
-    constexpr int DOWN = Op::B_TRANSPOSED ? PREFETCHED : Op::N_BOXES, ACROSS = PREFETCHED * Op::N_BOXES / DOWN * BOX;
-#pragma unroll 1
-    for (int row = lane_id(); row < DOWN * BOX; row += 32) {
-      Box box = Op::B_TRANSPOSED ? Op::b_box(p, tile, step + row / BOX, 0) : Op::b_box(p, tile, step, row / BOX);
-      if ((box.row += row % BOX) >= box.row_end || box.column >= p.packed.width) continue;
-      prefetch_to_l2(Format::scale_at(p.packed, tile.expert, box.row, box.column));
+  // Codes are loaded a step ahead. A fence would wait for them, so that is left to the consumers.
+  void decode_tile(const Tile& tile) {
+    const Decoder<Op> decoder(p, tile);
+    typename Op::Packing next[Op::N_BOXES], present[Op::N_BOXES];
+    decoder.load(0, next);
 #pragma unroll
-      for (int across = 0; across < ACROSS; across += 128 * 8 / Format::BITS)
-        if (box.column + across < p.packed.width)
-          prefetch_to_l2(p.packed.template at<Format::BITS>(box.row, box.column + across));
-    }
-  }
-
-  void feed_decoders(const Tile& tile, const Tile& following) {
+    for (int step = 1; step < decoder.PREFETCHED; ++step) decoder.prefetch(step);
     for (int step = 0, steps = tile.steps(); step < steps; ++step, pipeline.advance()) {
-      pipeline.acquire();
-      if (elected()) {
-        pipeline.full().arrive_expecting(tile.boxes() * BOX_BYTES);
-        load_a(p.a, tile, step);
-      }
-      if (step % PREFETCHED) continue;
-      if (step + PREFETCHED < steps) prefetch(tile, step + PREFETCHED);
-      else if (following) prefetch(following, 0);
-    }
-  }
-
-  void copy_lora(const Tile& tile) {
-#pragma unroll 1
-    for (int step = 0; step < Op::LORA_STEPS; ++step, pipeline.advance()) {
-      if (!leads()) continue;
-      pipeline.acquire();
-      if (!elected()) continue;
-      pipeline.full().arrive_expecting((tile.boxes() + Op::N_BOXES) * BOX_BYTES);
 #pragma unroll
-      for (int j = 0; j < Op::N_BOXES; ++j) load_b(p.lora_b, tile, Op::lora_box(p, tile, step, j), j);
-      load_a(p.lora_a, tile, step);
-      if constexpr (ARRIVALS > 1) pipeline.full().arrive(ARRIVALS - 1);
+      for (int j = 0; j < Op::N_BOXES; ++j) present[j] = next[j];
+      decoder.load(step + 1, next);
+      decoder.prefetch(step + decoder.PREFETCHED);
+      pipeline.acquire();
+      const int bytes = load_a<false>(tile, step);
+      decoder.decode(present, pipeline.b(0));
+      publish(bytes);
     }
   }
 
   void run() {
-    if (!Op::GATHERS && warp > 0) return;
     typename Op::template Schedule<Op::COLUMNS> schedule;
-    [[maybe_unused]] Tile following = Op::PACKED ? schedule.next(p) : Tile{};
-    while (const Tile tile = Op::PACKED ? following : schedule.next(p)) {
-      if constexpr (Op::PACKED) feed_decoders(tile, following = schedule.next(p));
+    while (const Tile tile = schedule.next(p)) {
+      if constexpr (Op::PACKED) decode_tile(tile);
       else if constexpr (Op::GATHERS) gather_tile(tile);
-      else copy_tile(tile);
-      if constexpr (Op::LORA_STEPS > 0) copy_lora(tile);
+      else copy_tile<false>(tile, tile.steps());
+      if constexpr (Op::LORA_STEPS > 0) copy_tile<true>(tile, Op::LORA_STEPS);
     }
     // The partner still signals this block's barriers, so its shared memory must outlast that.
     for (int i = 0; i < pipeline.STAGES; ++i, pipeline.advance())
-      if (leads()) pipeline.acquire();
+      if (!sits_out()) pipeline.acquire();
   }
 };
