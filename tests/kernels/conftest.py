@@ -3,7 +3,7 @@ import torch
 
 from hf_moe import use_kernels
 from hf_moe.kernels.cuda import tiles
-from hf_moe.kernels.runtime import launch
+from hf_moe.kernels.runtime import routine
 
 ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("sm90", "sm90-large", "sm80")]
 
@@ -32,5 +32,5 @@ def _on(name):
             patch.setattr(tiles, "splits", lambda *_: 1)
             patch.setattr(tiles, "gathers", lambda *_: False)
             patch.setattr(tiles, "decodes", lambda *_: False)
-        patch.setattr(launch, "_remembered", {})
+        patch.setattr(routine, "_remembered", {})
         yield "cuda"

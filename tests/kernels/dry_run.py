@@ -1,17 +1,18 @@
 """Runs the launch code on the CPU with the driver taken out, to learn which kernels a call would compile."""
 
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 from hf_moe.kernels.ops import ffn, grouped, permute, routing
-from hf_moe.kernels.runtime import driver
+from hf_moe.kernels.runtime import driver, routine
 
 
 class RecordingGpu:
-    multiprocessors = 132
+    multiprocessors, graphs = 132, ()
 
     def __init__(self, shared_bytes):
-        self.shared_bytes, self.loaded, self.launched = shared_bytes, {}, []
+        self.shared_bytes, self.loaded, self.launched, self.replays = shared_bytes, {}, [], 0
 
     def load(self, shared_bytes):
         self.loaded |= shared_bytes
@@ -19,11 +20,21 @@ class RecordingGpu:
     def stream(self):
         return 0
 
+    def is_capturing(self):
+        return False
+
     def prepare(self, source, *_):
         return source.name
 
     def launch(self, launches):
         self.launched += launches
+
+    def record(self, launch):
+        return partial(launch, 0)
+
+    def replay(self, graph):
+        self.replays += 1
+        graph()
 
     def tensor_map(self, *_):
         return bytes(128)
@@ -35,6 +46,7 @@ def dry_run(backend, shared_bytes=227 * 1024):
     gpu = RecordingGpu(shared_bytes)
     with (
         mock.patch.object(driver, "gpu", lambda _: gpu),
+        mock.patch.object(routine, "_remembered", {}),
         mock.patch("torch.cuda.is_current_stream_capturing", lambda: False),
         mock.patch.object(ffn, "backend_for", lambda _: backend),
         mock.patch.object(grouped, "backend_for", lambda _: backend),

@@ -4,7 +4,7 @@ import torch
 from hf_moe import functional
 from hf_moe.functional import gather, grouped_matmul, scatter
 from hf_moe.kernels.ops import grouped
-from hf_moe.kernels.runtime import driver, launch
+from hf_moe.kernels.runtime import driver, routine
 from tests.kernels.cases import TOLERANCE, assert_near
 
 
@@ -95,7 +95,7 @@ def test_integers_and_too_many_rows_are_refused():
 def test_a_cuda_graph_takes_the_general_kernel_where_eager_code_takes_cublas(monkeypatch):
     monkeypatch.setitem(grouped._CUBLAS_FROM, 4, 0)
     monkeypatch.setattr(driver.gpu(0), "_functions", {})  # so that it is loaded during the capture
-    monkeypatch.setattr(launch, "_remembered", {})
+    monkeypatch.setattr(routine, "_remembered", {})
     rows, weight = torch.randn(77, 9, device="cuda"), torch.randn(2, 5, 9, device="cuda")
     offsets, graph = torch.tensor([0, 30, 77], device="cuda"), torch.cuda.CUDAGraph()
     expected = grouped_matmul(rows, weight, offsets)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from hf_moe import Schedule
-from hf_moe.kernels.runtime import driver, launch
+from hf_moe.kernels.runtime import driver, routine
 from tests.ranks import start_ranks
 from tests.sharded import ADAMW, NO_ROUTER_LOSS, ON_EXPERTS, OVERLAPPED, SGD, Run, assert_close, local
 
@@ -46,7 +46,7 @@ def train(run, folder):
         launched.add(source.name)
         return prepare(gpu, source, *rest)
 
-    with mock.patch.object(driver.Gpu, "prepare", spy), mock.patch.object(launch, "_remembered", {}):
+    with mock.patch.object(driver.Gpu, "prepare", spy), mock.patch.object(routine, "_remembered", {}):
         return run.train(folder) | {"kernels": launched}
 
 

@@ -20,23 +20,23 @@ def suits(tokens: int, k: int, num_experts: int) -> bool:
 
 def route_and_forward(
     settings: Settings,
+    normalize: bool,
     x: Buffer,
     gate: Buffer,
     gate_bias: Buffer | None,
-    normalize: bool,
+    parts: list[Any],
     out: Buffer,
     index: Buffer,
     weights: Buffer,
     totals: Buffer,
-    *parts: Any,
 ) -> Launches:
     logits = x.new(len(x), len(gate), dtype=torch.float32)
     yield from routing.project(x, gate, gate_bias, logits)
     yield from routing.choose(logits, None, index, weights, totals, normalize)
-    yield from forward(settings, x, index, weights, out, *parts)
+    yield from forward(settings, x, index, weights, parts, out)
 
 
-def forward(settings: Settings, x: Buffer, index: Buffer, weights: Buffer, out: Buffer, *parts: Any) -> Launches:
+def forward(settings: Settings, x: Buffer, index: Buffer, weights: Buffer, parts: list[Any], out: Buffer) -> Launches:
     """Multiply in the dtype of `settings`, whatever `x` and the experts are stored as."""
     up, down, size, dtype = Parts(*parts[:5]), Parts(*parts[5:]), index.size, settings.dtype
     num_experts = max(len(part) for part in parts if part is not None)

@@ -31,12 +31,12 @@ def forward(
     x: Buffer,
     index: Buffer,
     weights: Buffer,
+    parts: list[Any],
     out: Buffer,
     flat_plan: Buffer | None,
     h: Buffer | None,
     x_narrow: Buffer | None,
     a_narrow: Buffer | None,
-    *parts: Any,
 ) -> Launches:
     """Fills `out`, and for backward those that follow it: the plan, the pre-activation, and x Aᵀ of each adapter."""
     up, down, size = Parts(*parts[:5]), Parts(*parts[5:]), index.size
@@ -62,16 +62,18 @@ def backward(
     settings: Settings,
     dy: Buffer,
     x: Any,
+    parts: list[Any],
     flat_plan: Buffer,
     h: Buffer,
     x_narrow: Any,
     a_narrow: Any,
     dx: Buffer | None,
+    _d_index: None,
     d_weights: Buffer | None,
-    *parts: Any,
+    *d_parts: Any,
 ) -> Launches:
-    """Fills the gradients that are given. `parts` are the projections', then theirs. Only those of up need `x`."""
-    up, down, d_up, d_down = (Parts(*parts[first : first + 5]) for first in range(0, 20, 5))
+    """Fills the gradients that are given. Only those of up need `x`."""
+    up, down, d_up, d_down = (Parts(*five) for both in (parts, d_parts) for five in (both[:5], both[5:]))
     layer = _Layer(settings, PlanAddresses.of(flat_plan, len(h)), up, down)
     gemms, plan, hidden = layer.gemms, layer.plan, dy.shape[1]
     gradients = _WeightGradients(gemms)
@@ -131,7 +133,7 @@ class _Layer:
         packed = [math.prod(parts.weight.stored_shape) for parts in (up, down) if parts.scales is not None]
         decodes = bool(packed) and tiles.decodes(settings.backend, plan.size / plan.num_experts)
         self._room = self._scratch.new((max(packed),), settings.dtype) if packed and not decodes else None
-        self._gathers = tiles.gathers(settings.backend, up.weight.out_features) and not decodes
+        self._gathers = not decodes and tiles.gathers(settings.backend, up.weight.out_features)
 
     def _factors(self, parts: Parts, scale: float) -> tuple[Factor, ...]:
         if parts.a is None or parts.b is None:

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from hf_moe.kernels.runtime.driver import SMALL_SHARED_BYTES, Geometry
-from hf_moe.kernels.runtime.launch import Buffer, Launches, ceil_div, instance, launch, submit
+from hf_moe.kernels.runtime.launch import Buffer, Launches, ceil_div, instance, launch
 from hf_moe.kernels.runtime.params import Pointer
+from hf_moe.kernels.runtime.routine import submit
 
 MAX_SORTED_EXPERTS = 4096  # three counters for each must fit in shared memory
 _SHARED_WORDS = SMALL_SHARED_BYTES // 4

@@ -65,7 +65,7 @@ def sum_rows(y: Buffer, plan: PlanAddresses, out: Buffer, routed: bool = False) 
 
 
 def routing_gradient(dots: Buffer, plan: PlanAddresses, dy: Buffer, bias: Buffer | None, out: Buffer) -> Launches:
-    lanes = 4 if bias is None else 32
+    lanes = 4 if bias is None else 8
     return _launch(
         instance("RoutingGradient", dy.dtype, (dy if bias is None else bias).dtype, lanes),
         Geometry(ceil_div(plan.size, 256 // lanes)),

@@ -39,8 +39,8 @@ def splits(num_experts: int, m: int, n: int) -> int:
 
 def fitting(operation: str, parts: int, packed: bool) -> tuple[Tile, ...]:
     """The Hopper tiles that can hold an operation."""
-    if packed:  # both warpgroups decode
-        return (COOPERATIVE_256,)
+    if packed:
+        return (PINGPONG_128,)
     if operation == "DownGradient":  # which needs the other registers for the pre-activation
         return (PINGPONG_128,)
     return tuple(tile for tile in HOPPER if tile.n_boxes % parts == 0)

@@ -1,10 +1,12 @@
 """What stands between a launch and PyTorch's autograd and compiler."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+
+from hf_moe.kernels.runtime.routine import laid_out
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -28,6 +30,10 @@ def opaque(name: str, function: Callable[P, R], shapes: Callable[..., Any]) -> C
     return call
 
 
+def present(tensors: Sequence[Tensor | None]) -> list[Tensor]:
+    return [tensor for tensor in tensors if tensor is not None]
+
+
 def save(ctx: Any, *tensors: Tensor | None) -> None:
     """Save tensors for `begin_backward`."""
     ctx.save_for_backward(*tensors)
@@ -39,18 +45,16 @@ def begin_backward(ctx: Any) -> list[Any]:
     """Return the saved tensors as they were saved, although hooks may hand them back in another dtype or layout."""
     if torch.compiler.is_compiling():
         return list(ctx.saved_tensors)
+    refuse_second_derivative()
+    return [
+        tensor if tensor is None or (tensor.dtype, tensor.stride()) == layout else laid_out(tensor, *layout)
+        for tensor, layout in zip(ctx.saved_tensors, ctx.layouts, strict=True)
+    ]
+
+
+def refuse_second_derivative() -> None:
     if torch.is_grad_enabled():
         raise RuntimeError(
             "hf_moe's kernels have no second derivative, which create_graph=True asks for. "
             'Run the forward pass under hf_moe.use_kernels("torch").'
         )
-    return [
-        tensor if tensor is None or (tensor.dtype, tensor.stride()) == layout else _laid_out(tensor, *layout)
-        for tensor, layout in zip(ctx.saved_tensors, ctx.layouts, strict=True)
-    ]
-
-
-def _laid_out(tensor: Tensor, dtype: torch.dtype, strides: tuple[int, ...]) -> Tensor:
-    if 0 in strides:  # an expanded tensor, which only PyTorch reads
-        return tensor.to(dtype)
-    return tensor.new_empty_strided(tensor.shape, strides, dtype=dtype).copy_(tensor)

@@ -1,6 +1,7 @@
-"""The experts for a handful of tokens that need no gradient. Each projection goes as `Projection.tensors`."""
+"""The experts for a handful of tokens that need no gradient. Tensors go as in fused.py."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,45 +9,35 @@ from torch import Tensor
 
 from hf_moe.kernels.cuda import few_tokens
 from hf_moe.kernels.cuda.ffn import Settings
-from hf_moe.kernels.ops.autograd import opaque
-from hf_moe.kernels.runtime.launch import submit
-from hf_moe.kernels.types import Gate
+from hf_moe.kernels.ops.autograd import opaque, present
+from hf_moe.kernels.runtime.routine import Routine, remembered
 
 
 def suits(tokens: int, top_k: int, parts: Sequence[Any], num_experts: int) -> bool:
     return few_tokens.suits(tokens, top_k, num_experts) and parts[0].stride(2) == parts[5].stride(2) == 1
 
 
-def route_and_run(
-    settings: Settings, x: Tensor, gate: Gate, parts: Sequence[Tensor | None]
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    x, choices = x.contiguous(), (x.shape[0], gate.top_k)
-    results = (
-        torch.empty_like(x),
-        x.new_empty(choices, dtype=torch.int64),
-        x.new_empty(choices, dtype=torch.float32),
-        x.new_empty(2 * gate.weight.shape[0] + 3, dtype=torch.float32),
-    )
-    router = gate.weight.contiguous(), None if gate.bias is None else gate.bias.contiguous(), gate.normalize
-    submit(few_tokens.route_and_forward, settings, x, *router, *results, *_readable(parts))
-    return results
+def experts(settings: Settings, tensors: Sequence[Any]) -> Callable[[Sequence[Any]], Tensor]:
+    """Runs tensors like these."""
+    if torch.compiler.is_compiling():
+        return lambda given: _operator(given, *settings)
+    x, index, weights, *parts = tensors
+    arguments = settings, x.contiguous(), index.contiguous(), weights.float().contiguous(), _readable(parts)
+    routine = Routine(x.device, few_tokens.forward, arguments, [x.new_empty(x.shape)])
+    return lambda given: routine(present(given))[0]
 
 
-def _launch(
-    x: Tensor,
-    index: Tensor,
-    weights: Tensor,
-    parts: Sequence[Tensor | None],
-    formula: str,
-    dtype: torch.dtype,
-    backend: str,
-    top_k: int,
-    up_scale: float,
-    down_scale: float,
-) -> Tensor:
-    settings, out = Settings(formula, dtype, backend, top_k, up_scale, down_scale), torch.empty_like(x)
-    submit(few_tokens.forward, settings, x, index, weights, out, *_readable(parts))
-    return out
+def router_and_experts(settings: Settings, normalize: bool, tensors: Sequence[Any]) -> Routine:
+    """In place of the index and the routing weights come the router's weight and bias."""
+    x, gate, bias, *parts = tensors
+    arguments = settings, normalize, x.contiguous(), gate.contiguous(), bias if bias is None else bias.contiguous()
+    results = [
+        x.new_empty(x.shape),
+        x.new_empty((len(x), settings.top_k), dtype=torch.int64),
+        x.new_empty((len(x), settings.top_k), dtype=torch.float32),
+        x.new_empty(2 * len(gate) + 3, dtype=torch.float32),
+    ]
+    return Routine(x.device, few_tokens.route_and_forward, (*arguments, _readable(parts)), results)
 
 
 def _readable(parts: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -54,4 +45,17 @@ def _readable(parts: Sequence[Tensor | None]) -> list[Tensor | None]:
     return [part if part is None or at % 5 == 4 else part.contiguous() for at, part in enumerate(parts)]
 
 
-run = opaque("ffn_few_tokens", _launch, lambda x, *_: torch.empty_like(x))
+def _launch(
+    tensors: Sequence[Tensor | None],
+    formula: str,
+    dtype: torch.dtype,
+    backend: str,
+    top_k: int,
+    up_scale: float,
+    down_scale: float,
+) -> Tensor:
+    settings = Settings(formula, dtype, backend, top_k, up_scale, down_scale)
+    return remembered((experts, settings), tensors, partial(experts, settings, tensors))(tensors)
+
+
+_operator = opaque("ffn_few_tokens", _launch, lambda tensors, *_: tensors[0].new_empty(tensors[0].shape))

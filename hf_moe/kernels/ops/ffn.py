@@ -1,5 +1,6 @@
 """Feed-forward experts, from tokens and their routing to the mixed output."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from hf_moe.kernels.activations import Activation, activate, formula_of
 from hf_moe.kernels.backend import FLOATS, HALF, backend_for, compute_dtype
 from hf_moe.kernels.cuda.ffn import Settings
 from hf_moe.kernels.ops import few_tokens, fused
-from hf_moe.kernels.ops.autograd import opaque
+from hf_moe.kernels.ops.autograd import opaque, present
 from hf_moe.kernels.ops.checks import (
     check_activation,
     check_assignments,
@@ -23,6 +24,7 @@ from hf_moe.kernels.ops.grouped import grouped_matmul
 from hf_moe.kernels.ops.permute import gather, scatter
 from hf_moe.kernels.ops.routing import sort_by_expert, suits_logits_kernel
 from hf_moe.kernels.packing import unpack
+from hf_moe.kernels.runtime.routine import Routine, remembered
 from hf_moe.kernels.types import Gate, Packed, Projection
 
 
@@ -35,18 +37,9 @@ def feed_forward(
     which the gate comes first, or a function from the whole pre-activation to (rows, I). An index outside [0, E) is
     skipped. Follows autocast.
     """
-    _check_experts(x, up, down, activation)
-    check_assignments(index, down.num_experts)
-    check_shape("index", index, "(T, k)", (x.shape[0], index.shape[1]), x)
-    check_shape("weights", weights, "(T, k)", index.shape, x)
-    if settings := _fused_settings(x, index.shape[1], up, down, activation):
-        parts = up.tensors() + down.tensors()
-        x, index, weights = x.contiguous(), index.contiguous(), weights.float().contiguous()
-        if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weights, *parts)):
-            return fused.Fused.apply(settings, index, x, weights, *parts)
-        if few_tokens.suits(x.shape[0], settings.top_k, parts, down.num_experts):
-            return few_tokens.run(x, index, weights, parts, *settings)
-        return fused.run(settings, x, index, weights, parts)
+    tensors = [x, index, weights, *up.tensors(), *down.tensors()]
+    if run := _decided(_choose_kernels, tensors, up, down, activation):
+        return run(tensors)
 
     plan, dtype, inner = sort_by_expert(index, down.num_experts), compute_dtype(x), down.weight.shape[2]
     h = _project(scatter(x, plan), up, plan.offsets, dtype)
@@ -60,15 +53,9 @@ def route_and_feed_forward(
 
     Returns the output and then `softmax_top_k`'s results; or None, unless the tokens are few and need no gradient.
     """
-    if torch.compiler.is_compiling() or not suits_logits_kernel(x, gate.weight, gate.bias):
-        return None
-    _check_experts(x, up, down, activation)
-    num_experts, parts = down.num_experts, up.tensors() + down.tensors()
-    check_num_experts(num_experts)
-    if gate.weight.shape[0] != num_experts or not few_tokens.suits(x.shape[0], gate.top_k, parts, num_experts):
-        return None
-    settings = _fused_settings(x, gate.top_k, up, down, activation)
-    return settings and few_tokens.route_and_run(settings, x, gate, parts)
+    tensors = [x, gate.weight, gate.bias, *up.tensors(), *down.tensors()]
+    routine = _decided(_choose_one_call, tensors, up, down, activation, gate.top_k, gate.normalize)
+    return routine and tuple(routine(present(tensors)))
 
 
 def expert_ffn(
@@ -93,6 +80,56 @@ def why_unfused(dtype: torch.dtype, hidden: int, inner: int) -> str | None:
     if hidden % 8 or inner % 8:
         return "both widths must be multiples of 8"
     return None
+
+
+def _decided(
+    choose: Callable[..., Any], tensors: list[Any], up: Projection, down: Projection, activation: Activation, *more: Any
+) -> Any:
+    """Call `choose`, unless it has been given the like before, under the same settings."""
+    if (backend := backend_for(x := tensors[0])) == "torch" or torch.compiler.is_compiling():
+        return choose(tensors, up, down, activation, *more)
+    device = "cuda" if x.is_cuda else "cpu"
+    name = (
+        choose,
+        backend,
+        torch.is_grad_enabled(),
+        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
+        activation if isinstance(activation, str) else (formula_of(activation, True),),
+        up.adapter and float(up.adapter.scale),
+        down.adapter and float(down.adapter.scale),
+        more,
+    )
+    return remembered(name, tensors, lambda: choose(tensors, up, down, activation, *more))
+
+
+def _choose_kernels(tensors: list[Any], up: Projection, down: Projection, activation: Activation) -> fused.Run | None:
+    """Check the arguments, and return what runs such tensors in one go, if anything can."""
+    x, index, weights, *parts = tensors
+    _check_experts(x, up, down, activation)
+    check_assignments(index, down.num_experts)
+    check_shape("index", index, "(T, k)", (x.shape[0], index.shape[1]), x)
+    check_shape("weights", weights, "(T, k)", index.shape, x)
+    if not (settings := _fused_settings(x, index.shape[1], up, down, activation)):
+        return None
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
+        return fused.with_gradients(settings, tensors)
+    if few_tokens.suits(x.shape[0], settings.top_k, parts, down.num_experts):
+        return few_tokens.experts(settings, tensors)
+    return fused.without_gradients(settings, tensors)
+
+
+def _choose_one_call(
+    tensors: list[Any], up: Projection, down: Projection, activation: Activation, top_k: int, normalize: bool
+) -> Routine | None:
+    x, gate, bias, *parts = tensors
+    if torch.compiler.is_compiling() or not suits_logits_kernel(x, gate, bias):
+        return None
+    _check_experts(x, up, down, activation)
+    check_num_experts(num_experts := down.num_experts)
+    if len(gate) != num_experts or not few_tokens.suits(len(x), top_k, parts, num_experts):
+        return None
+    settings = _fused_settings(x, top_k, up, down, activation)
+    return settings and few_tokens.router_and_experts(settings, normalize, tensors)
 
 
 def _fused_settings(x: Tensor, top_k: int, up: Projection, down: Projection, activation: Activation) -> Settings | None:

@@ -1,7 +1,11 @@
-"""The fused experts, as an autograd function over operators. Each projection goes as `Projection.tensors`."""
+"""The fused experts under autograd. Tensors go as x, the index, the routing weights, and each projection's parts.
 
-from collections.abc import Sequence
-from typing import Any
+Eager code runs routines that it has looked up once for both directions. Traced code goes through two operators.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,21 +13,96 @@ from torch import Tensor
 from hf_moe.kernels.cuda import ffn, gemm, routing, tiles
 from hf_moe.kernels.cuda.ffn import Settings
 from hf_moe.kernels.cuda.projections import padded_rank
-from hf_moe.kernels.ops.autograd import begin_backward, opaque, save
-from hf_moe.kernels.runtime.launch import submit
+from hf_moe.kernels.ops.autograd import opaque, present, refuse_second_derivative
+from hf_moe.kernels.runtime.routine import Routine, remembered
 
-# Where each part stands among the tensors of both projections.
+Run = Callable[[list[Any]], Tensor]
+
+# Where each part stands among those of both projections.
 _UP, _UP_A, _DOWN, _DOWN_A = 0, 3, 5, 8
 
 
-def run(settings: Settings, x: Tensor, index: Tensor, weights: Tensor, parts: list[Any]) -> Tensor:
-    """The forward pass alone, which keeps nothing."""
-    return _forward(x, index, weights, _readable(parts, settings.dtype), False, *settings)[0]
+def without_gradients(settings: Settings, tensors: list[Any]) -> Run:
+    """The forward pass alone, for tensors like these. It keeps nothing."""
+    if torch.compiler.is_compiling():
+        return lambda given: _forward(_readable(given, settings.dtype), False, *settings)[0]
+    routine = _forward_routine(settings, tensors, False)
+    return lambda given: routine(present(given))[0]
 
 
-def _readable(parts: Sequence[Any], dtype: torch.dtype) -> list[Tensor | None]:
-    """Weights and biases as the GEMMs read them. A weight keeps its layout if that is one of their two."""
-    result = []
+def with_gradients(settings: Settings, tensors: list[Any]) -> Run:
+    """Keeps x, the pre-activation, the routing and LoRA's narrow activations; under autocast also the cast weights."""
+    if torch.compiler.is_compiling():
+        return lambda given: _Traced.apply(settings, *given)
+    wanted, device = _wanted(tensors), tensors[0].device
+    examples = _readable(_blank(tensors), settings.dtype)
+    y, *kept = present(_empty_results(examples, True, settings.dtype))
+    x = examples[0] if _needs_x(wanted) else None
+    passes = _Passes(
+        _forward_routine(settings, tensors, True),
+        _backward_routine(device, settings, y, x, examples[3:], kept, wanted),
+        x is not None,
+        [at for at, tensor in enumerate(tensors) if tensor is not None],
+    )
+    return lambda given: _Eager.apply(passes, *present(given))
+
+
+class _Passes(NamedTuple):
+    forward: Routine
+    backward: Routine
+    needs_x: bool
+    present: list[int]
+
+
+class _Eager(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, passes: _Passes, *tensors: Tensor) -> Tensor:
+        readable = passes.forward.conform(tensors)
+        y, *kept = passes.forward.run(readable)
+        ctx.save_for_backward(*tensors[: passes.needs_x], *readable[3:], *present(kept))
+        ctx.passes = passes
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
+        gradients = ctx.passes.backward((dy, *ctx.saved_tensors))
+        return None, *[gradients[at] for at in ctx.passes.present]
+
+
+class _Traced(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, settings: Settings, *tensors: Any) -> Tensor:
+        ctx.settings, ctx.wanted = settings, _wanted(tensors)
+        readable = _readable(tensors, settings.dtype)
+        y, *kept = _forward(readable, True, *settings)
+        ctx.save_for_backward(readable[0] if _needs_x(ctx.wanted) else None, *readable[3:], *kept)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, *saved = ctx.saved_tensors
+        gradients = iter(_backward(dy.contiguous(), x, saved[:10], saved[10:], ctx.wanted, *ctx.settings))
+        return None, *[next(gradients) if itemsize else None for itemsize in ctx.wanted]
+
+
+def _wanted(tensors: Sequence[Tensor | None]) -> list[int]:
+    """Each one's bytes per number, or 0 if it needs no gradient."""
+    return [t.dtype.itemsize if t is not None and t.requires_grad else 0 for t in tensors]
+
+
+def _needs_x(wanted: Sequence[int]) -> bool:
+    return bool(wanted[3 + _UP] or wanted[3 + _UP_A])
+
+
+def _blank(tensors: Sequence[Tensor | None]) -> list[Any]:
+    return [t if t is None else torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta") for t in tensors]
+
+
+def _readable(tensors: Sequence[Any], dtype: torch.dtype) -> list[Any]:
+    """As the kernels read them. A weight keeps its layout if that is one of the GEMMs' two."""
+    x, index, weights, *parts = tensors
+    result = [x.contiguous(), index.contiguous(), weights.float().contiguous()]
     for weight, scales, bias, a, b in (parts[:_DOWN], parts[_DOWN:]):
         if scales is not None:
             weight, scales = weight.contiguous(), scales.contiguous()
@@ -35,30 +114,61 @@ def _readable(parts: Sequence[Any], dtype: torch.dtype) -> list[Tensor | None]:
     return result
 
 
-class Fused(torch.autograd.Function):
-    """Keeps x, the pre-activation, the routing and LoRA's narrow activations; under autocast also the cast weights."""
+def _forward_routine(settings: Settings, tensors: Sequence[Any], saves: bool) -> Routine:
+    x, index, weights, *parts = examples = _readable(_blank(tensors), settings.dtype)
+    arguments = settings, _gatherable(x, parts, settings), index, weights, parts
+    return Routine(tensors[0].device, ffn.forward, arguments, _empty_results(examples, saves, settings.dtype))
 
-    @staticmethod
-    def forward(ctx: Any, settings: Settings, index: Tensor, x: Tensor, weights: Tensor, *stored: Any) -> Tensor:
-        wanted = [t.dtype.itemsize if t is not None and t.requires_grad else 0 for t in (x, weights, *stored)]
-        parts = _readable(stored, settings.dtype)
-        y, *kept = _forward(x, index, weights, parts, True, *settings)
-        save(ctx, x if wanted[2 + _UP] or wanted[2 + _UP_A] else None, *parts, *kept)
-        ctx.settings, ctx.wanted = settings, wanted
-        return y
 
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, *saved = begin_backward(ctx)
-        gradients = iter(_backward(dy.contiguous(), x, saved[:10], saved[10:], ctx.wanted, *ctx.settings))
-        return None, None, *[next(gradients) if itemsize else None for itemsize in ctx.wanted]
+def _backward_routine(
+    device: torch.device,
+    settings: Settings,
+    dy: Tensor,
+    x: Tensor | None,
+    parts: Sequence[Any],
+    kept: Sequence[Tensor],
+    wanted: Sequence[int],
+) -> Routine:
+    tokens = [t if t is None else _gatherable(t, parts, settings) for t in (dy, x)]
+    narrow = (None if parts[_UP_A] is None else kept[2], None if parts[_DOWN_A] is None else kept[-1])
+    arguments = settings, *tokens, [*parts], *kept[:2], *narrow
+    return Routine(device, ffn.backward, arguments, _empty_gradients(dy, parts, wanted, settings.top_k))
+
+
+def _gatherable(tokens: Tensor, parts: Sequence[Any], settings: Settings) -> Tensor:
+    """The copy to sorted rows casts on its way, but a GEMM that gathers cannot."""
+    adapted = parts[_UP_A] is not None or parts[_DOWN_A] is not None
+    return tokens.to(settings.dtype) if adapted or tiles.gathers(settings.backend, parts[_UP].shape[1]) else tokens
+
+
+def _empty_results(tensors: Sequence[Any], saves: bool, dtype: torch.dtype) -> list[Tensor | None]:
+    """The output, and if it `saves`: the plan, the pre-activation, and the narrow activations of each adapter."""
+    x, index, _, *parts = tensors
+    if not saves:
+        return [torch.empty_like(x), None, None, None, None]
+    up, down, factors, size = parts[_UP], parts[_DOWN], (parts[_UP_A], parts[_DOWN_A]), index.numel()
+    inner = down.shape[2] * (2 if down.dtype == torch.uint8 else 1)
+    num_experts = max([part.shape[0] for part in (up, down, *factors) if part is not None])
+    h = x.new_empty((size, gemm.saved_width(inner, up.shape[1] // inner)), dtype=dtype)
+    narrow = [None if a is None else h.new_empty((size, padded_rank(a.shape[1]))) for a in factors]
+    return [torch.empty_like(x), routing.empty_plan(index, num_experts), h, *narrow]
+
+
+def _empty_gradients(dy: Tensor, parts: Sequence[Any], wanted: Sequence[int], top_k: int) -> list[Tensor | None]:
+    """Each is laid out as its tensor is, so that autograd need not copy it."""
+    return [
+        torch.empty_like(dy) if wanted[0] else None,
+        None,
+        dy.new_empty((dy.shape[0], top_k), dtype=torch.float32) if wanted[2] else None,
+        *[
+            torch.empty_like(part, dtype=torch.float32 if itemsize == 4 else part.dtype) if itemsize else None
+            for part, itemsize in zip(parts, wanted[3:], strict=True)
+        ],
+    ]
 
 
 def _launch_forward(
-    x: Tensor,
-    index: Tensor,
-    weights: Tensor,
-    parts: Sequence[Tensor | None],
+    tensors: Sequence[Tensor | None],
     saves: bool,
     formula: str,
     dtype: torch.dtype,
@@ -67,10 +177,9 @@ def _launch_forward(
     up_scale: float,
     down_scale: float,
 ) -> list[Tensor]:
-    results = _empty_results(x, index, parts, saves, dtype)
     settings = Settings(formula, dtype, backend, top_k, up_scale, down_scale)
-    submit(ffn.forward, settings, _gatherable(x, parts, settings), index, weights, *results, *parts)
-    return _present(results)
+    routine = remembered((ffn.forward, settings, saves), tensors, partial(_forward_routine, settings, tensors, saves))
+    return present(routine(present(tensors)))
 
 
 def _launch_backward(
@@ -86,62 +195,20 @@ def _launch_backward(
     up_scale: float,
     down_scale: float,
 ) -> list[Tensor]:
-    gradients = _empty_gradients(dy, parts, wanted, top_k)
-    settings = Settings(formula, dtype, backend, top_k, up_scale, down_scale)
-    narrow = (None if parts[_UP_A] is None else kept[2], None if parts[_DOWN_A] is None else kept[-1])
-    tokens = (_gatherable(dy, parts, settings), None if x is None else _gatherable(x, parts, settings))
-    submit(ffn.backward, settings, *tokens, *kept[:2], *narrow, *gradients[:2], *parts, *gradients[2:])
-    return _present(gradients)
-
-
-def _gatherable(tokens: Tensor, parts: Sequence[Any], settings: Settings) -> Tensor:
-    """The copy to sorted rows casts on its way, but a GEMM that gathers cannot."""
-    if tokens.dtype == settings.dtype:
-        return tokens
-    adapted = parts[_UP_A] is not None or parts[_DOWN_A] is not None
-    return tokens.to(settings.dtype) if adapted or tiles.gathers(settings.backend, parts[_UP].shape[1]) else tokens
-
-
-def _empty_results(
-    x: Tensor, index: Tensor, parts: Sequence[Any], saves: bool, dtype: torch.dtype
-) -> list[Tensor | None]:
-    """The output, and if it `saves`: the plan, the pre-activation, and the narrow activations of each adapter."""
-    if not saves:
-        return [torch.empty_like(x), None, None, None, None]
-    up, down, factors, size = parts[_UP], parts[_DOWN], (parts[_UP_A], parts[_DOWN_A]), index.numel()
-    inner = down.shape[2] * (2 if down.dtype == torch.uint8 else 1)
-    num_experts = max([part.shape[0] for part in (up, down, *factors) if part is not None])
-    h = x.new_empty((size, gemm.saved_width(inner, up.shape[1] // inner)), dtype=dtype)
-    narrow = [None if a is None else h.new_empty((size, padded_rank(a.shape[1]))) for a in factors]
-    return [torch.empty_like(x), routing.empty_plan(index, num_experts), h, *narrow]
-
-
-def _empty_gradients(dy: Tensor, parts: Sequence[Any], wanted: Sequence[int], top_k: int) -> list[Tensor | None]:
-    """`wanted` has the bytes per number of x, the routing weights and each part, or 0 to leave its gradient out.
-
-    Each is laid out as its tensor is, so that autograd need not copy it.
-    """
-    return [
-        torch.empty_like(dy) if wanted[0] else None,
-        dy.new_empty((dy.shape[0], top_k), dtype=torch.float32) if wanted[1] else None,
-        *[
-            torch.empty_like(part, dtype=torch.float32 if itemsize == 4 else part.dtype) if itemsize else None
-            for part, itemsize in zip(parts, wanted[2:], strict=True)
-        ],
-    ]
-
-
-def _present(tensors: list[Tensor | None]) -> list[Tensor]:
-    return [tensor for tensor in tensors if tensor is not None]
+    settings, tensors = Settings(formula, dtype, backend, top_k, up_scale, down_scale), (dy, x, *parts, *kept)
+    routine = remembered(
+        (ffn.backward, settings, *wanted),
+        tensors,
+        lambda: _backward_routine(dy.device, settings, *_blank((dy, x)), _blank(parts), kept, wanted),  # type: ignore[call-arg]
+    )
+    return present(routine(present(tensors)))
 
 
 _forward = opaque(
-    "ffn",
-    _launch_forward,
-    lambda x, index, _, parts, saves, *rest: _present(_empty_results(x, index, parts, saves, Settings(*rest).dtype)),
+    "ffn", _launch_forward, lambda tensors, saves, *rest: present(_empty_results(tensors, saves, Settings(*rest).dtype))
 )
 _backward = opaque(
     "ffn_backward",
     _launch_backward,
-    lambda dy, x, parts, kept, wanted, *rest: _present(_empty_gradients(dy, parts, wanted, Settings(*rest).top_k)),
+    lambda dy, x, parts, kept, wanted, *rest: present(_empty_gradients(dy, parts, wanted, Settings(*rest).top_k)),
 )

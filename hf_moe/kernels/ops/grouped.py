@@ -11,7 +11,7 @@ from hf_moe.kernels.cuda import gemm, general
 from hf_moe.kernels.cuda.rows import sum_groups
 from hf_moe.kernels.ops.autograd import begin_backward, opaque, save
 from hf_moe.kernels.ops.checks import MAX_ROWS, check_axes, check_shape, common_dtype
-from hf_moe.kernels.runtime.launch import submit
+from hf_moe.kernels.runtime.routine import submit
 
 # Multiply-adds for each expert above which a cuBLAS call apiece, and the wait for the offsets, beat the general kernel.
 _CUBLAS_FROM = {2: 2**30, 4: 2**31}  # by bytes per number

@@ -10,7 +10,7 @@ from hf_moe.kernels.backend import FLOATS, backend_for
 from hf_moe.kernels.cuda import rows as launchers
 from hf_moe.kernels.ops.autograd import begin_backward, opaque, save
 from hf_moe.kernels.ops.checks import check_axes, check_shape
-from hf_moe.kernels.runtime.launch import submit
+from hf_moe.kernels.runtime.routine import submit
 from hf_moe.kernels.types import Plan
 
 

@@ -1,6 +1,8 @@
 """The CUDA driver, through cuda-bindings."""
 
 import ctypes
+import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
@@ -22,6 +24,13 @@ class Geometry(NamedTuple):
     cluster: int = 1
 
 
+class Graph:
+    """Launches that are ready to be replayed, for as long as this is held."""
+
+    def __init__(self, executable: Any) -> None:
+        self.executable = executable
+
+
 class Gpu:
     """One device, as the driver sees it. `gpu(index)` has the one instance."""
 
@@ -37,9 +46,18 @@ class Gpu:
         self._functions: dict[compiler.Source, Any] = {}
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(index))))
         self._context_address = int(self._context)
+        self.graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
+        self._recording = threading.Lock()
+        self._recording_stream = self._call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        self._dropped: list[Any] = []
 
     def stream(self) -> int:
         return torch._C._cuda_getCurrentRawStream(self.index)
+
+    def is_capturing(self) -> bool:
+        """Whether torch's current stream is being made into a graph."""
+        stream = self.stream()  # the default one, 0, cannot be
+        return bool(stream and self._call(self.api.cuStreamIsCapturing, stream))
 
     def load(self, shared_bytes: dict[compiler.Source, int]) -> None:
         """Load these kernels, each for so much dynamic shared memory. Those that are new compile side by side."""
@@ -56,8 +74,8 @@ class Gpu:
                 self._call(api.cuFuncSetAttribute, function, limit, max(shared_bytes[source], SMALL_SHARED_BYTES))
             self._functions[source] = function
 
-    def prepare(self, source: compiler.Source, geometry: Geometry, params: int) -> tuple[Any, ...]:
-        """A launch on the current stream, for `launch`. `params` is the address of a pointer to the parameters."""
+    def prepare(self, source: compiler.Source, geometry: Geometry, params: int, stream: int) -> tuple[Any, ...]:
+        """A launch, for `launch`. `params` is the address of a pointer to the parameters."""
         api, attributes = self.api, []
         if self.capability >= (9, 0):  # see await_previous_grid in common.cuh
             attributes.append(early := api.CUlaunchAttribute())
@@ -70,12 +88,31 @@ class Gpu:
         config = api.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = geometry.blocks, geometry.layers, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = geometry.threads, 1, 1
-        config.sharedMemBytes, config.hStream = geometry.shared_bytes, api.CUstream(self.stream())
+        config.sharedMemBytes, config.hStream = geometry.shared_bytes, api.CUstream(stream)
         config.attrs, config.numAttrs = attributes, len(attributes)
         return config, self._functions[source], params, 0
 
     def launch(self, prepared: list[tuple[Any, ...]]) -> None:
         self._call_each(self.api.cuLaunchKernelEx, prepared)
+
+    def record(self, launch: Callable[[int], None]) -> Graph:
+        """Make a graph of what `launch` puts on the stream that it is given."""
+        api, stream = self.api, self._recording_stream
+        with self._recording:
+            while self._dropped:  # not sooner, since that might have spoilt a capture
+                self._call(api.cuGraphExecDestroy, self._dropped.pop())
+            self._call(api.cuStreamBeginCapture, stream, api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+            try:
+                launch(int(stream))
+            finally:
+                template = self._call(api.cuStreamEndCapture, stream)
+        self.graphs.add(graph := Graph(self._call(api.cuGraphInstantiate, template, 0)))
+        self._call(api.cuGraphDestroy, template)
+        weakref.finalize(graph, self._dropped.append, graph.executable)
+        return graph
+
+    def replay(self, graph: Graph) -> None:
+        self._call(self.api.cuGraphLaunch, graph.executable, self.stream())
 
     def tensor_map(self, address: int, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]) -> bytes:
         """Describe 16-bit numbers to TMA, innermost axis first, to be moved in swizzled boxes. Strides are in bytes."""

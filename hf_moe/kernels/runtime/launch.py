@@ -1,26 +1,21 @@
 """What launchers are made of.
 
-A launcher is a generator: given buffers and settings, it yields the launches that fill some of those buffers. `submit`
-runs one on tensors, by way of a `Program` that it remembers.
+A launcher is a generator: given buffers and settings, it yields the launches that fill some of those buffers. A
+`Routine` runs one on tensors.
 """
 
 import math
 import re
-from collections.abc import Callable, Generator, Hashable
+from collections.abc import Generator
 from dataclasses import dataclass, replace
-from functools import reduce
-from itertools import count
-from operator import or_
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 
-from hf_moe.kernels.runtime import driver
 from hf_moe.kernels.runtime.compiler import Source
 from hf_moe.kernels.runtime.driver import Geometry, Gpu
 from hf_moe.kernels.runtime.params import Params, Pointer
-from hf_moe.kernels.runtime.program import Launch, Program
+from hf_moe.kernels.runtime.program import Launch
 
 Result = TypeVar("Result")
 Making = Generator[Launch, None, Result]
@@ -34,15 +29,13 @@ _C_TYPES = {
     torch.int32: "int",
     torch.int64: "i64",
 }
-_MOST_REMEMBERED = 1024
-_remembered: dict[Hashable, tuple[Program, int]] = {}
 
 
 class Scratch:
-    """A program's temporary buffers, which take one allocation for each run."""
+    """A program's temporary buffers, which take one allocation for each run: the last of its tensors."""
 
-    def __init__(self, on: Gpu, tensor: int) -> None:
-        self.gpu, self.end = on, Pointer(tensor)
+    def __init__(self, on: Gpu) -> None:
+        self.gpu, self.end = on, Pointer(-1)
 
     def new(self, shape: tuple[int, ...], dtype: torch.dtype) -> "Buffer":
         address, self.end = self.end, self.end.ahead(ceil_div(math.prod(shape) * dtype.itemsize, 256) * 256)
@@ -78,57 +71,6 @@ class Buffer:
     def view(self, *shape: int) -> "Buffer":
         """The start of this one's memory, under another shape."""
         return replace(self, shape=shape, strides=_dense_strides(shape))
-
-
-def submit(launcher: Callable[..., Launches], *arguments: Any) -> None:
-    """Queue a launcher's launches on torch's current stream. Each tensor among the arguments becomes a buffer."""
-    facts, tensors = [], []
-    for argument in arguments:
-        if isinstance(argument, Tensor):
-            tensors.append(argument)
-            argument = (argument.shape, argument.stride(), argument.dtype)
-        facts.append(argument)
-    on, addresses = driver.gpu(tensors[0].get_device()), [tensor.data_ptr() for tensor in tensors]
-    if 0 in addresses:
-        _refuse_wrappers(tensors)
-    if reduce(or_, addresses) % 16 and any(map(_misaligned, tensors)):
-        return submit(launcher, *[argument.clone() if _misaligned(argument) else argument for argument in arguments])
-
-    key = (launcher, on, on.stream(), *facts)
-    program, scratch_bytes = _remembered.get(key) or _remember(key, launcher, Scratch(on, len(tensors)), arguments)
-    if scratch_bytes:
-        scratch = tensors[0].new_empty(scratch_bytes, dtype=torch.uint8)
-    program.run([*addresses, scratch.data_ptr() if scratch_bytes else 0])
-
-
-def _remember(
-    key: Hashable, launcher: Callable[..., Launches], scratch: Scratch, arguments: tuple[Any, ...]
-) -> tuple[Program, int]:
-    if len(_remembered) >= _MOST_REMEMBERED:
-        _remembered.clear()
-    number = count()
-    buffers = [
-        Buffer(scratch, Pointer(next(number)), tuple(a.shape), a.stride(), a.dtype) if isinstance(a, Tensor) else a
-        for a in arguments
-    ]
-    _remembered[key] = entry = Program(scratch.gpu, launcher(*buffers)), scratch.end.offset
-    return entry
-
-
-def _misaligned(value: object) -> bool:
-    """Kernels move all but indexes and masks 16 bytes at a time, and an input that is a view can start anywhere."""
-    if not isinstance(value, Tensor) or value.dtype in (torch.int32, torch.int64, torch.bool):
-        return False
-    return value.data_ptr() % 16 > 0
-
-
-def _refuse_wrappers(tensors: list[Tensor]) -> None:
-    for tensor in tensors:
-        if tensor.numel() and not tensor.data_ptr():
-            raise TypeError(
-                f"A {type(tensor).__name__} of shape {tuple(tensor.shape)} has no memory of its own. The kernels need "
-                "plain tensors: pass its local or dequantised form."
-            )
 
 
 def launch(header: str, kernel: str, geometry: Geometry, /, **fields: Any) -> Launches:

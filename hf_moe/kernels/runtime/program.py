@@ -1,8 +1,4 @@
-"""Sequences of launches that are worked out once, and then run on any addresses.
-
-The host is what bounds small models and generation. Deciding a layer's grids, tiles and parameters takes it far longer
-than launching does, but depends only on shapes, which every layer of a model shares.
-"""
+"""Sequences of launches that are worked out once, and then run on any addresses."""
 
 import ctypes
 import threading
@@ -11,8 +7,11 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from hf_moe.kernels.runtime.compiler import Source
-from hf_moe.kernels.runtime.driver import Geometry, Gpu
+from hf_moe.kernels.runtime.driver import Geometry, Gpu, Graph
 from hf_moe.kernels.runtime.params import Layout, Params, Pointer
+
+_RUNS_BEFORE_A_GRAPH = 3
+_MOST_GRAPHS, _MOST_COUNTED = 1024, 1024  # on one GPU, and sets of addresses in one program
 
 
 class Launch(NamedTuple):
@@ -22,13 +21,18 @@ class Launch(NamedTuple):
 
 
 class Program:
+    """torch's allocator hands out the same blocks step after step. Addresses that recur get a CUDA graph, which takes
+    the host about as long as one launch."""
+
     def __init__(self, on: Gpu, launches: Iterable[Launch]) -> None:
         self._on, self._lock = on, threading.Lock()
-        self._calls: list[tuple[Any, ...]] = []
+        self._launches: list[tuple[Source, Geometry, ctypes.c_void_p]] = []
+        self._calls: dict[int, list[tuple[Any, ...]]] = {}  # by stream
         self._pointers: list[tuple[memoryview, int, int, int]] = []
         self._maps: list[tuple[memoryview, int, int, Layout]] = []
-        self._addresses: list[int] = []
-        self._keep_alive: list[object] = []
+        self._memory: list[object] = []
+        self._runs: dict[tuple[int, ...], int] = {}
+        self._graphs: dict[tuple[int, ...], Graph] = {}
         launches = list(launches)
         # A launch of no blocks is loaded too, so that a larger batch later has nothing to compile.
         on.load({source: geometry.shared_bytes for source, geometry, _ in launches})
@@ -37,10 +41,8 @@ class Program:
                 self._add(source, geometry, params)
 
     def _add(self, source: Source, geometry: Geometry, params: Params) -> None:
-        memory = ctypes.create_string_buffer(bytes(params.content), len(params.content))
-        handle = ctypes.c_void_p(ctypes.addressof(memory))
-        self._keep_alive.append((memory, handle))
-        self._calls.append(self._on.prepare(source, geometry, ctypes.addressof(handle)))
+        self._memory.append(memory := ctypes.create_string_buffer(bytes(params.content), len(params.content)))
+        self._launches.append((source, geometry, ctypes.c_void_p(ctypes.addressof(memory))))
         octets = memoryview(memory).cast("B")
         words = octets.cast("Q")
         for position, blank in params.blanks:
@@ -49,18 +51,37 @@ class Program:
             elif blank.base:
                 self._maps.append((octets[position : position + 128], *blank.base, blank.layout))
 
-    def run(self, addresses: list[int]) -> None:
+    def run(self, addresses: tuple[int, ...]) -> None:
+        """On torch's current stream."""
+        on = self._on
+        if (graph := self._graphs.get(addresses)) and not on.is_capturing():
+            return on.replay(graph)
         with self._lock:  # the driver copies the parameters as it launches, and until then they are this thread's
-            if addresses != self._addresses:
-                self._addresses = []
-                for words, slot, tensor, offset in self._pointers:
-                    words[slot] = addresses[tensor] + offset
-                for octets, tensor, offset, layout in self._maps:
-                    octets[:] = _tensor_map(self._on, addresses[tensor] + offset, layout)
-                self._addresses = addresses
-            self._on.launch(self._calls)
+            for words, slot, tensor, offset in self._pointers:
+                words[slot] = addresses[tensor] + offset
+            for octets, tensor, offset, layout in self._maps:
+                octets[:] = _tensor_map(on, addresses[tensor] + offset, layout)
+            self._launch(on.stream())
+            if self._earns_a_graph(addresses) and not on.is_capturing():
+                self._graphs[addresses] = on.record(self._launch)
+
+    def _launch(self, stream: int) -> None:
+        if stream not in self._calls:
+            self._calls[stream] = [
+                self._on.prepare(source, geometry, ctypes.addressof(params), stream)
+                for source, geometry, params in self._launches
+            ]
+        self._on.launch(self._calls[stream])
+
+    def _earns_a_graph(self, addresses: tuple[int, ...]) -> bool:
+        if len(self._launches) < 2 or len(self._on.graphs) >= _MOST_GRAPHS:
+            return False
+        if len(self._runs) >= _MOST_COUNTED:
+            self._runs.clear()
+        self._runs[addresses] = runs = self._runs.get(addresses, 0) + 1
+        return runs >= _RUNS_BEFORE_A_GRAPH
 
 
-@lru_cache(maxsize=8192)  # torch's allocator hands out the same large blocks step after step
+@lru_cache(maxsize=8192)
 def _tensor_map(on: Gpu, address: int, layout: Layout) -> bytes:
     return on.tensor_map(address, *layout)

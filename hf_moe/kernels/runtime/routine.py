@@ -1,0 +1,115 @@
+"""Runs launchers on tensors.
+
+The host is what bounds small models and generation. Checking a layer's arguments, and deciding its grids, tiles and
+parameters, takes it far longer than launching does. But all that depends only on the tensors' layouts, which every
+layer of a model shares, so it is done once.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial, reduce
+from operator import or_
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from hf_moe.kernels.runtime import driver
+from hf_moe.kernels.runtime.launch import Buffer, Launches, Scratch
+from hf_moe.kernels.runtime.params import Pointer
+from hf_moe.kernels.runtime.program import Program
+
+Made = TypeVar("Made")
+
+_MOST_REMEMBERED = 1024
+_remembered: dict[Hashable, Any] = {}
+
+
+def remembered(name: Hashable, tensors: Sequence[Tensor | None], make: Callable[[], Made]) -> Made:
+    """What `make` returned for this name and tensors like these. That should hold no tensor."""
+    key = (name, *[t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in tensors])
+    try:
+        return _remembered[key]
+    except KeyError:
+        if len(_remembered) >= _MOST_REMEMBERED:
+            _remembered.clear()
+    return _remembered.setdefault(key, make())
+
+
+class Routine:
+    """A launcher, worked out for one set of layouts.
+
+    The launcher gets `arguments` and then `results`, with a buffer in place of each tensor, within lists too. These
+    tensors are only examples, and may be on the meta device.
+    """
+
+    def __init__(
+        self,
+        device: torch.device,
+        launcher: Callable[..., Launches],
+        arguments: Sequence[Any],
+        results: Sequence[Tensor | None] = (),
+    ) -> None:
+        scratch, layouts = Scratch(driver.gpu(device.index)), []
+
+        def buffers(value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return [*map(buffers, value)] if isinstance(value, list) else value
+            layouts.append((value.dtype, value.stride()))
+            return Buffer(scratch, Pointer(len(layouts) - 1), tuple(value.shape), value.stride(), value.dtype)
+
+        given = buffers([*arguments])
+        self._layouts = layouts.copy()
+        self._program = Program(scratch.gpu, launcher(*given, *buffers([*results])))
+        self._new_results = [
+            t if t is None else partial(torch.empty_strided, t.shape, t.stride(), dtype=t.dtype, device=device)
+            for t in results
+        ]
+        self._new_scratch = partial(torch.empty, scratch.end.offset, dtype=torch.uint8, device=device)
+
+    def __call__(self, tensors: Sequence[Tensor]) -> list[Any]:
+        """Queue the launches on torch's current stream, with `tensors` for those among the arguments."""
+        return self.run(self.conform(tensors))
+
+    def conform(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Copy those whose dtype or strides are not their example's."""
+        return [
+            tensor if (tensor.dtype, tensor.stride()) == layout else laid_out(tensor, *layout)
+            for tensor, layout in zip(tensors, self._layouts, strict=True)
+        ]
+
+    def run(self, tensors: Sequence[Tensor]) -> list[Any]:
+        """Take tensors that conform, and return new results."""
+        addresses = [tensor.data_ptr() for tensor in tensors]
+        if 0 in addresses or reduce(or_, addresses) % 16:
+            tensors = [*map(_addressable, tensors)]
+            addresses = [tensor.data_ptr() for tensor in tensors]
+        results, scratch = [new and new() for new in self._new_results], self._new_scratch()
+        self._program.run((*addresses, *[t.data_ptr() for t in results if t is not None], scratch.data_ptr()))
+        return results
+
+
+def submit(launcher: Callable[..., Launches], *arguments: Any) -> None:
+    """Run a launcher whose results are among its arguments."""
+    tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+    name = (launcher, *[Tensor if isinstance(argument, Tensor) else argument for argument in arguments])
+    remembered(name, tensors, lambda: Routine(tensors[0].device, launcher, arguments)).run(tensors)
+
+
+def laid_out(tensor: Tensor, dtype: torch.dtype, strides: tuple[int, ...]) -> Tensor:
+    """A copy with this dtype and these strides, of which some may be 0."""
+    copy = tensor.new_empty_strided(tensor.shape, strides, dtype=dtype)
+    distinct = tuple(slice(None if stride else 1) for stride in strides)
+    copy[distinct] = tensor.detach()[distinct]
+    return copy
+
+
+def _addressable(tensor: Tensor) -> Tensor:
+    """Kernels move all but indexes and masks 16 bytes at a time, and an input that is a view can start anywhere."""
+    if tensor.numel() and not tensor.data_ptr():
+        raise TypeError(
+            f"A {type(tensor).__name__} of shape {tuple(tensor.shape)} has no memory of its own. The kernels need "
+            "plain tensors: pass its local or dequantised form."
+        )
+    if tensor.data_ptr() % 16 and tensor.dtype not in (torch.int32, torch.int64, torch.bool):
+        return laid_out(tensor, tensor.dtype, tensor.stride())
+    return tensor
