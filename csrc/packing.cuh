@@ -41,8 +41,9 @@ template <int BITS_, class Scale, int BLOCK_ROWS, int BLOCK_COLUMNS> struct Code
 
   // Zeros unless the run is `wanted`.
   void load(Address from, bool wanted = true) {
+    const uint4* const chunks = reinterpret_cast<const uint4*>(from.codes);
 #pragma unroll
-    for (int i = 0; i < BITS / 4; ++i) codes[i] = wanted ? __ldg(reinterpret_cast<const uint4*>(from.codes) + i) : uint4{};
+    for (int i = 0; i < BITS / 4; ++i) codes[i] = wanted ? __ldg(chunks + i) : uint4{};
     scale = wanted ? __ldg(from.scale) : Scale{};
   }
 };

@@ -50,7 +50,7 @@ struct Interleaving {
 };
 
 // A box of the pre-activation h, kept for backward. Only Up and DownGradient see h, and they spread a box over their
-// threads alike, so each thread keeps its own four pairs out of every 32 columns side by side, as one chunk of 16 bytes.
+// threads alike, so each thread keeps its own four pairs of every 32 columns side by side, as one chunk of 16 bytes.
 // A box lies in one piece: by 32 columns, then by part, then by row. A row takes n rounded up to 32, times PARTS.
 template <int PARTS> struct Saved {
   int rows, groups;  // that lie inside the matrix

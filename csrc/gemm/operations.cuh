@@ -17,8 +17,9 @@
 #include "gemm/fragments.cuh"
 #include "gemm/schedule.cuh"
 
-// A tile is two boxes of A by N_BOXES of B. A warpgroup holds M_BOXES of the two. If GATHERS, A is in token order, and
-// its rows are gathered as they are loaded. B is decoded from Packing, and LoRA adds LORA_SLICES to the sum.
+// A tile is A_BOXES of A by N_BOXES of B, and a warpgroup holds M_BOXES of A's. If GATHERS, A is in token order, and
+// its rows are gathered as they are loaded. LoRA adds LORA_SLICES to the sum. B is decoded from Packing, which is slow
+// enough that a tile is then twice as tall.
 template <int M_BOXES_, int N_BOXES_, bool GATHERS_, class Packing_, int LORA_SLICES_> struct Mainloop {
   static constexpr int M_BOXES = M_BOXES_, N_BOXES = N_BOXES_, INPUTS = 0, OUTPUTS = 1;
   static constexpr int LORA_SLICES = LORA_SLICES_, LORA_STEPS = (LORA_SLICES + SLICES - 1) / SLICES;

@@ -1,9 +1,10 @@
 // Runs an operation (operations.cuh) on Hopper: persistent blocks in clusters of two, three warpgroups each.
 //
-// One warpgroup fills a pipeline of stages (sm90_producer.cuh). Two consume them with wgmma, and run the epilogue. With
-// M_BOXES = 1 they cooperate on each tile, which takes the least loading per product. With M_BOXES = 2 they take whole
-// tiles in ping-pong, so that one has the tensor cores during the other's epilogue.
+// One warpgroup fills a pipeline of stages (sm90_producer.cuh). Two consume them with wgmma, and run the epilogue. If
+// each holds half of A's boxes, they cooperate on a tile, which takes the least loading per product. If each holds all,
+// they take whole tiles in ping-pong, so that one has the tensor cores during the other's epilogue.
 // Partner blocks keep in step: a stage is refilled when both have done with it, since either may load B for the two.
+// Blocks that decode packed weights share nothing, and each goes at its own pace.
 #pragma once
 #include "gemm/sm90_port.cuh"
 
@@ -101,7 +102,7 @@ template <class Op> struct Sm90 {
     if (threadIdx.x < Stages::STAGES) {
       const Stages pipeline{int(threadIdx.x)};
       pipeline.full().init(Producer<Op>::ARRIVALS);
-      pipeline.empty().init((Op::PACKED ? 1 : 2) * (PINGPONG ? 4 : 8));  // the blocks, and their warps that read a stage
+      pipeline.empty().init((Op::PACKED ? 1 : 2) * (PINGPONG ? 4 : 8));  // blocks, times warps that read a stage
     }
     if (Op::INPUTS && threadIdx.x < 2) Port{p, int(threadIdx.x)}.loaded().init(1);
     __syncthreads();

@@ -34,9 +34,7 @@ template <class Op> struct Decoder {
 
   void load(int step, Format (&runs)[BOXES]) const {
 #pragma unroll
-    for (int j = 0; j < BOXES; ++j) {
-      runs[j].load(at(step, j), step < steps[j]);
-    }
+    for (int j = 0; j < BOXES; ++j) runs[j].load(at(step, j), step < steps[j]);
   }
 
   // Of the two threads that share a row, one asks for the codes and the other for the scale.

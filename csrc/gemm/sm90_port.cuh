@@ -14,7 +14,7 @@ template <class Op> struct Sm90Port {
 
   static bool leads() { return threadIdx.x % 128 == 0; }
   void sync() const { sync_threads(SYNC + group, 128); }
-  unsigned char* box(int i) const { return dynamic_shared + Stages::BYTES + (group * Stages::PORT_BOXES + i) * BOX_BYTES; }
+  auto* box(int i) const { return dynamic_shared + Stages::BYTES + (group * Stages::PORT_BOXES + i) * BOX_BYTES; }
   Barrier loaded() const { return {shared_address(dynamic_shared) + Stages::PORT_BARRIERS + 8 * group}; }
 
   // There is room for one request, which is free again once it has been read.

@@ -8,7 +8,10 @@ BOX = 64
 
 
 class Tile(NamedTuple):
-    """128 rows by `n_boxes` of 64 columns. With `m_boxes` 1 two warpgroups cooperate on it; with 2 they ping-pong."""
+    """128 rows by `n_boxes` of 64 columns. With `m_boxes` 1 two warpgroups cooperate on it; with 2 they ping-pong.
+
+    On packed weights each holds its `m_boxes` of a tile with 256 rows.
+    """
 
     m_boxes: int
     n_boxes: int
@@ -39,9 +42,7 @@ def splits(num_experts: int, m: int, n: int) -> int:
 
 def fitting(operation: str, parts: int, packed: bool) -> tuple[Tile, ...]:
     """The Hopper tiles that can hold an operation."""
-    if packed:
-        return (PINGPONG_128,)
-    if operation == "DownGradient":  # which needs the other registers for the pre-activation
+    if packed or operation == "DownGradient":  # the other registers go to decoding, or to the pre-activation
         return (PINGPONG_128,)
     return tuple(tile for tile in HOPPER if tile.n_boxes % parts == 0)
 

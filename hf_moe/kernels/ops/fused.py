@@ -196,12 +196,12 @@ def _launch_backward(
     down_scale: float,
 ) -> list[Tensor]:
     settings, tensors = Settings(formula, dtype, backend, top_k, up_scale, down_scale), (dy, x, *parts, *kept)
-    routine = remembered(
-        (ffn.backward, settings, *wanted),
-        tensors,
-        lambda: _backward_routine(dy.device, settings, *_blank((dy, x)), _blank(parts), kept, wanted),  # type: ignore[call-arg]
-    )
-    return present(routine(present(tensors)))
+
+    def plan() -> Routine:
+        like_dy, like_x, *like_parts = _blank((dy, x, *parts))
+        return _backward_routine(dy.device, settings, like_dy, like_x, like_parts, kept, wanted)
+
+    return present(remembered((ffn.backward, settings, *wanted), tensors, plan)(present(tensors)))
 
 
 _forward = opaque(

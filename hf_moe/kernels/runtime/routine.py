@@ -61,7 +61,7 @@ class Routine:
         self._layouts = layouts.copy()
         self._program = Program(scratch.gpu, launcher(*given, *buffers([*results])))
         self._new_results = [
-            t if t is None else partial(torch.empty_strided, t.shape, t.stride(), dtype=t.dtype, device=device)
+            None if t is None else partial(torch.empty_strided, t.shape, t.stride(), dtype=t.dtype, device=device)
             for t in results
         ]
         self._new_scratch = partial(torch.empty, scratch.end.offset, dtype=torch.uint8, device=device)
@@ -83,7 +83,7 @@ class Routine:
         if 0 in addresses or reduce(or_, addresses) % 16:
             tensors = [*map(_addressable, tensors)]
             addresses = [tensor.data_ptr() for tensor in tensors]
-        results, scratch = [new and new() for new in self._new_results], self._new_scratch()
+        results, scratch = [None if new is None else new() for new in self._new_results], self._new_scratch()
         self._program.run((*addresses, *[t.data_ptr() for t in results if t is not None], scratch.data_ptr()))
         return results
 
