@@ -19,6 +19,16 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def saved_tensors_are_hooked() -> bool:
+    """Whether hooks take what is saved for backward, as under a checkpoint or offloading."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def times_changed(tensor: torch.Tensor) -> int:
+    """How often a tensor has been written in place."""
+    return tensor._version
+
+
 def backward_keeps_graph() -> bool:
     """Whether the backward pass that is under way was started with `retain_graph`."""
     return torch._C._autograd._get_current_graph_task_keep_graph()

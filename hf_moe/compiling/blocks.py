@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from transformers import Cache
 
+from hf_moe.compat.autograd import saved_tensors_are_hooked
 from hf_moe.compat.compiler import flatten, inductor, let_vary
 from hf_moe.compiling.replay import Checkpointed
 from hf_moe.sites import Blocks, Site
@@ -20,6 +21,9 @@ MOST_REPLAYED_TOKENS = 8192
 """With more, the GPU is slower than the host, and a CUDA graph gains nothing."""
 MOST_REPLAYED_WEIGHTS = 2**26
 """That train, in one block. Their gradients are copied out of the graph, which for whole experts takes too long."""
+MOST_RECOMPUTED_WORK = 2**34
+"""Tokens times the squared width. The GPU runs such a block twice in less time than the host takes to launch it, so it
+is checkpointed unasked, for the sake of the graphs."""
 
 
 class CompiledBlocks(Blocks):
@@ -29,7 +33,7 @@ class CompiledBlocks(Blocks):
         # torch limits the graphs of one code object, and other models should not use up this one's.
         own = types.FunctionType(run_block.__code__.replace(), run_block.__globals__)
         self._compiled = torch.compile(own, backend=lambda graph, examples: self._backend(graph, examples))
-        self._checkpoints = False
+        self._call: Callable[..., Any] = Checkpointed.plain
         self._sizes: set[int] | None = None
         self._varied = False
         self.functions: list[Checkpointed] = []
@@ -38,31 +42,42 @@ class CompiledBlocks(Blocks):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
 
-    def run(self, forward: Any, sites: Sequence[Site], *args: Any) -> tuple[Any, list[Observed]]:
-        if not (self._checkpoints or sites[0].block.training):
-            return run_block(forward, sites, *args)
-        if any(isinstance(value, Cache) for value in (*args, *forward.keywords.values())):
-            warnings.warn("A pass that fills a cache is not compiled. Train with use_cache=False.", stacklevel=1)
-            return run_block(forward, sites, *args)
-        self._note_sizes(args[2], (args, forward.keywords))
-        return self._compiled(forward, sites, *args)
+    def run(
+        self, forward: Any, sites: Sequence[Site], mask: Tensor | None, firsts: Sequence[Tensor | None], *args: Any
+    ) -> tuple[Any, list[Observed]]:
+        if not sites[0].block.training:
+            return run_block(forward, sites, mask, firsts, *args)
+        brief = args[0].numel() * args[0].shape[-1] <= MOST_RECOMPUTED_WORK
+        # Another's checkpoint needs the same tensors saved in both its passes.
+        if brief and torch.is_grad_enabled() and not saved_tensors_are_hooked() and _replayable(sites, args[0]):
+            return self._run_repeatably(Checkpointed.if_replayed, forward, sites, mask, *args)
+        return self._run(Checkpointed.plain, forward, sites, mask, firsts, *args)
 
     def run_checkpointed(
         self, checkpoint: Callable[..., Any], forward: Any, sites: Sequence[Site], mask: Tensor | None, *args: Any
     ) -> tuple[Any, list[Observed]]:
-        tokens, device = args[0].shape[:2].numel(), args[0].device
-        if tokens > MOST_REPLAYED_TOKENS or not _replayable(sites):
-            return super().run_checkpointed(checkpoint, forward, sites, mask, *args)
-        firsts = tuple(site.blank(tokens, device) for site in sites)
-        self._checkpoints = True
-        try:
-            output, observed = self.run(forward, sites, mask, firsts, *args)
-        finally:
-            self._checkpoints = False
+        if _replayable(sites, args[0]):
+            return self._run_repeatably(Checkpointed.always, forward, sites, mask, *args)
+        return super().run_checkpointed(checkpoint, forward, sites, mask, *args)
+
+    def _run_repeatably(
+        self, call: Callable[..., Any], forward: Any, sites: Sequence[Site], mask: Tensor | None, *args: Any
+    ) -> tuple[Any, list[Observed]]:
+        """Run a block such that its recomputation makes the same choices."""
+        firsts = tuple(site.blank(args[0].shape[:2].numel(), args[0].device) for site in sites)
+        output, observed = self._run(call, forward, sites, mask, firsts, *args)
         for first, seen in zip(firsts, observed, strict=True):  # among the inputs that are kept for the recomputation
             if first is not None and seen.choices is not None:
                 first.data.copy_(seen.choices)
         return output, observed
+
+    def _run(self, call: Callable[..., Any], forward: Any, sites: Sequence[Site], *args: Any) -> Any:
+        if any(isinstance(value, Cache) for value in (*args, *forward.keywords.values())):
+            warnings.warn("A pass that fills a cache is not compiled. Train with use_cache=False.", stacklevel=1)
+            return run_block(forward, sites, *args)
+        self._note_sizes(args[2], (args, forward.keywords))
+        self._call = call
+        return self._compiled(forward, sites, *args)
 
     def _note_sizes(self, hidden: Tensor, inputs: Any) -> None:
         """Once batches have differed, let all their sizes vary. torch would find them one compilation at a time."""
@@ -75,13 +90,13 @@ class CompiledBlocks(Blocks):
 
     def _backend(self, graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
         self.functions.append(checkpointed := Checkpointed(inductor(graph, examples)))
-        return lambda *inputs: (checkpointed if self._checkpoints else checkpointed.function)(*inputs)
+        return lambda *inputs: self._call(checkpointed, *inputs)
 
 
-def _replayable(sites: Sequence[Site]) -> bool:
+def _replayable(sites: Sequence[Site], hidden: Tensor) -> bool:
     """Sharded weights move from call to call, and an exchange of tokens waits for the host."""
-    block = sites[0].block
-    if isinstance(block, FSDPModule) or any(site.exchange is not None for site in sites):
+    sharded = isinstance(sites[0].block, FSDPModule) or any(site.exchange is not None for site in sites)
+    if sharded or hidden.shape[:2].numel() > MOST_REPLAYED_TOKENS:
         return False
     trained = [parameter for parameter in sites[0].experts.parameters() if parameter.requires_grad]
     return sum(parameter.numel() for parameter in trained) <= MOST_REPLAYED_WEIGHTS

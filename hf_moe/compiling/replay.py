@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hf_moe.compat.autograd import times_changed
 from hf_moe.compiling.graphs import Slots, capture, layout, side_stream
 
 MOST_SHAPES = 8
@@ -18,29 +19,40 @@ MOST_SHAPES = 8
 
 
 class Checkpointed:
-    """A compiled function of flat inputs, which keeps only those for backward. Shapes that recur are replayed."""
+    """A compiled function of flat inputs, and three ways to call it.
+
+    A checkpointed call keeps only the inputs for backward, and is replayed if its shapes recur. A `plain` call is not
+    checkpointed. The others are, `always` or only `if_replayed`.
+    """
 
     def __init__(self, function: Callable[..., Sequence[Any]]) -> None:
         self.function = function
         self.shapes: dict[tuple, _Graphs] = {}
         self._seen: set[tuple] = set()
 
-    def __call__(self, *inputs: Any) -> tuple[Any, ...]:
-        return _Recompute.apply(self._runner(inputs), *inputs)
+    def plain(self, *inputs: Any) -> Sequence[Any]:
+        return self.function(*inputs)
 
-    def _runner(self, inputs: Sequence[Any]) -> "_Eager":
+    def always(self, *inputs: Any) -> Sequence[Any]:
+        return _Recompute.apply(self._replay(inputs) or _Eager(self.function), *inputs)
+
+    def if_replayed(self, *inputs: Any) -> Sequence[Any]:
+        replay = self._replay(inputs)
+        return self.function(*inputs) if replay is None else _Recompute.apply(replay, *inputs)
+
+    def _replay(self, inputs: Sequence[Any]) -> "_Replay | None":
         shape = tuple(map(layout, inputs))
         block = tuple(value.data_ptr() for value in inputs if isinstance(value, nn.Parameter))
         if (graphs := self.shapes.get(shape)) is None:
             devices = {value.device for value in inputs if isinstance(value, Tensor)}
             if len(self.shapes) == MOST_SHAPES or len(devices) > 1 or devices.pop().type != "cuda":
-                return _Eager(self.function)
+                return None
             if (key := (hash(shape), hash(block))) not in self._seen:
                 self._seen.add(key)
-                return _Eager(self.function)
+                return None
             pool = next((other.pool for other in self.shapes.values() if other.device == _device(inputs)), None)
             graphs = self.shapes[shape] = _Graphs(self.function, inputs, pool)
-        return graphs.of(block, inputs)
+        return graphs.of(block, inputs) if graphs.pure else None
 
 
 class _Eager:
@@ -73,10 +85,12 @@ class _Graphs:
         for slot, value in zip(self.inputs.tensors, _varying(inputs), strict=True):
             slot.requires_grad_(value.requires_grad)
         self.inputs.fill(_varying(inputs))
+        filled = [*map(times_changed, self.inputs.tensors)]
         with side_stream(self.device), torch.random.fork_rng([self.device]):
             outputs, self.differentiable = self.eager.forward(self.slotted(inputs))
             d_outputs = [torch.zeros_like(o) for o, wanted in zip(outputs, self.differentiable, strict=True) if wanted]
             d_inputs = self.eager.backward(self.slotted(inputs), d_outputs)
+        self.pure = [*map(times_changed, self.inputs.tensors)] == filled  # a change to a buffer would stay in its slot
         self.outputs, self.d_outputs, self.d_inputs = Slots(_tensors(outputs)), Slots(d_outputs), Slots(d_inputs)
         self.constants = [_TENSOR if isinstance(output, Tensor) else output for output in outputs]
 
@@ -128,6 +142,8 @@ class _Recompute(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("A compiled block has no second derivative. For create_graph=True, use compile=False.")
         saved = iter(ctx.saved_tensors)
         inputs = [next(saved) if value is _TENSOR else value for value in ctx.inputs]
         given = [d for d, wanted in zip(d_outputs, ctx.differentiable, strict=True) if wanted]

@@ -144,6 +144,8 @@ def _cross_entropy(
         return None
     x, weight, bias = logits.operands
     rows = max(-(-len(target) // CHUNKS), LEAST_CHUNK // len(weight), 1)
+    if logits.compiled and weight.requires_grad:  # each chunk adds to the whole gradient, so should be no smaller
+        rows = max(rows, x.shape[-1])
     losses_of = _compiled_losses() if logits.compiled and rows >= _LEAST_COMPILED_ROWS else _losses
     losses_of = partial(losses_of, logits.steps, ignore_index)
     parts, targets = x.flatten(0, -2).split(rows), target.split(rows)

@@ -90,13 +90,46 @@ def test_twenty_trainer_steps_follow_the_uncompiled_model(device, name, format, 
     assert any(function.shapes for function in compilations(models[0])) == (device == "cuda")
 
 
-@pytest.mark.parametrize(("name", "way"), [("gpt2", "replayed"), ("mixtral", "checkpointed"), ("gpt2", "kept")])
-def test_all_blocks_share_one_graph(device, name, way, monkeypatch):
-    monkeypatch.setattr(blocks, "MOST_REPLAYED_TOKENS", 8192 if way == "replayed" else 0)
-    compiled, plain = pair(name, device, checkpointing=way != "kept")
+@pytest.mark.parametrize("short", [True, False])
+@pytest.mark.parametrize(("name", "checkpointing"), [("mixtral", True), ("gpt2", False)])
+def test_all_blocks_share_one_graph(device, name, checkpointing, short, monkeypatch):
+    monkeypatch.setattr(blocks, "MOST_REPLAYED_TOKENS", 8192 if short else 0)
+    compiled, plain = pair(name, device, checkpointing=checkpointing)
     for _ in range(3):
         assert_near(results(compiled), results(plain), 1e-4)
-    assert len(compilations(compiled)) == 1
+    (function,) = compilations(compiled)
+    assert bool(function.shapes) == (short and device == "cuda")
+
+
+@pytest.mark.gpu
+def test_blocks_under_hooks_for_saved_tensors_are_not_checkpointed_unasked():
+    compiled, plain = pair("gpt2", "cuda", checkpointing=False)
+    for _ in range(3):
+        with torch.autograd.graph.save_on_cpu():
+            assert_near(results(compiled), results(plain), 1e-4)
+    assert not any(function.shapes for function in compilations(compiled))
+
+
+@pytest.mark.gpu
+def test_a_block_that_writes_to_a_buffer_is_not_replayed():
+    def count(norm, *_):
+        norm.calls += 1
+
+    compiled, _ = pair("gpt2", "cuda", checkpointing=False)
+    norms = [block.ln_1 for block in base_model_of(compiled).base_model.h]
+    for norm in norms:
+        norm.register_buffer("calls", torch.zeros(1, device="cuda"))
+        norm.register_forward_hook(count)
+    for _ in range(4):
+        results(compiled)
+    assert [norm.calls.item() for norm in norms] == [4] * 3
+
+
+def test_a_second_derivative_is_refused():
+    compiled, ids = pair("mixtral", "cpu")[0], torch.arange(2, 18).view(2, 8)
+    trained = [parameter for parameter in compiled.parameters() if parameter.requires_grad]
+    with pytest.raises(RuntimeError, match="no second derivative.*compile=False"):
+        torch.autograd.grad(compiled(input_ids=ids, labels=ids).loss, trained, create_graph=True)
 
 
 @pytest.mark.gpu
