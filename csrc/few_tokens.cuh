@@ -18,30 +18,86 @@ template <class T, class From> inline uint4 load_as(const From* from, bool wante
   else return Floats<8>::load(from).template packed<T>();
 }
 
-// Four lanes share 128 terms of a row. These say which 8 a lane's i-th chunk holds, and read all its four.
-template <class Stored> struct PlainRow {
+// One expert's weight, in each of its three forms. Four lanes share 128 terms of two neighbouring rows. term(i) says
+// which 8 a lane's i-th chunk holds, and read() gets all its four of each row. Rows past the last give any numbers.
+template <class Stored> struct PlainRows {
+  const PackedMatrix& weight;
+  int expert;
+
   static int term(int i) { return RUN * i + lane_id() % 4 * 8; }
 
-  template <class T> static void read(Run& run, const PackedMatrix& from, i64 expert, int row, int start) {
-    const Stored* const terms =
-        reinterpret_cast<const Stored*>(from.codes) + ((expert * from.height + row) * from.width + start);
+  const Stored* at(int row, int column) const {
+    const i64 line = i64(expert) * weight.height + min(row, weight.height - 1);
+    return reinterpret_cast<const Stored*>(weight.codes) + (line * weight.width + column);
+  }
+
+  void prefetch(int row, int column) const { prefetch_to_l2(at(row, column), column < weight.width); }
+
+  template <class T> void read(Run (&runs)[2], int row, int start) const {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) run[i] = load_as<T>(terms + term(i), start + term(i) < from.width);
+    for (int j = 0; j < 2; ++j)
+#pragma unroll
+      for (int i = 0; i < 4; ++i) runs[j][i] = load_as<T>(at(row + j, start) + term(i), start + term(i) < weight.width);
   }
 };
 
-template <class Format> struct PackedRow {
+template <class Format> struct PackedRows {
+  const PackedMatrix& weight;
+  int expert;
+
   static int term(int i) { return lane_id() % 4 * RUN + 8 * i; }
 
-  template <class T> static void read(Run& run, const PackedMatrix& from, int expert, int row, int start) {
-    const int column = start + term(0);
-    Format coded;
-    coded.load(Format::Address::of(from, expert, row, column), column < from.width);
-    coded.template decode<T>(run);
+  auto at(int row, int column) const {
+    return Format::Address::of(weight, expert, min(row, weight.height - 1), column);
+  }
+
+  void prefetch(int row, int column) const { prefetch_to_l2(at(row, column).codes, column < weight.width); }
+
+  template <class T> void read(Run (&runs)[2], int row, int start) const {
+#pragma unroll
+    for (int j = 0; j < 2; ++j) {
+      Format coded;
+      coded.load(at(row + j, start + term(0)), start + term(0) < weight.width);
+      coded.template decode<T>(runs[j]);
+    }
   }
 };
 
-template <class T, class In, class Row, class Bias, class Factor, class Index, class Activation> struct FewTokens {
+// It lies in memory as (width, height), with an even height. So one load gets a term of both rows.
+template <class Stored> struct TransposedRows {
+  const PackedMatrix& weight;
+  int expert;
+
+  static int term(int i) { return PlainRows<Stored>::term(i); }
+
+  void prefetch(int, int) const {}  // a block needs only a part of each line
+
+  template <class T> static u32 both(const Stored* from) {
+    if constexpr (SAME<Stored, T>) return *reinterpret_cast<const u32*>(from);
+    else return pack<T>(widen(from[0]), widen(from[1]));
+  }
+
+  template <class T> void read(Run (&runs)[2], int row, int start) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const i64 line = i64(expert) * weight.width + start + term(i);
+      const Stored* const from = reinterpret_cast<const Stored*>(weight.codes) + line * weight.height;
+      u32 words[8];
+#pragma unroll
+      for (int j = 0; j < 8; ++j) {
+        const bool held = start + term(i) < weight.width && row < weight.height;
+        words[j] = held ? both<T>(from + (j * weight.height + row)) : 0;
+      }
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        const auto two = [&](int at) { return permute(words[at], words[at + 1], j ? 0x7632 : 0x5410); };
+        runs[j][i] = {two(0), two(2), two(4), two(6)};
+      }
+    }
+  }
+};
+
+template <class T, class In, class Rows, class Bias, class Factor, class Index, class Activation> struct FewTokens {
   struct Params {
     const In* x;
     PackedMatrix weight;
@@ -56,14 +112,20 @@ template <class T, class In, class Row, class Bias, class Factor, class Index, c
     int stacked;  // 1, or 0 if all the experts share one weight
     int rank;
     float lora_scale;
+    int follows;  // another of its kind, which has waited for the index
   };
   static constexpr int THREADS = 256, BLOCKS_PER_SM = 2, WARPS = THREADS / 32, COLUMNS = 16, GROUP = 16;
-  static constexpr int PARTS = Activation::PARTS;
+  static constexpr int PARTS = Activation::PARTS, STEP = 4 * RUN * WARPS, AHEAD = 2 * STEP;  // in terms
   static_assert(COLUMNS * GROUP == THREADS, "each thread finishes one output");
 
-  // Which of an expert's rows gives this part of an output.
-  static int weight_row(const Params& p, int column, int part) {
-    return Activation::INTERLEAVED ? 2 * column + part : part * p.n + column;
+  // A block reads PARTS * COLUMNS rows of the weight. These say which gives a part of an output, and where it lies.
+  static int slot(int column, int part) {
+    return Activation::INTERLEAVED ? 2 * column + part : part * COLUMNS + column;
+  }
+
+  static int weight_row(const Params& p, int slot) {
+    const int first = blockIdx.x * COLUMNS;
+    return Activation::INTERLEAVED ? 2 * first + slot : slot / COLUMNS * p.n + first + slot % COLUMNS;
   }
 
   // Lists the group that this block's assignment opens, and returns its size: 0 if it opens none.
@@ -80,6 +142,14 @@ template <class T, class In, class Row, class Bias, class Factor, class Index, c
     return __syncthreads_count(member);
   }
 
+  // Asks for one step of the block's rows.
+  static void prefetch(const Params& p, const Rows& rows, int start) {
+    constexpr int ACROSS = THREADS / COLUMNS;
+#pragma unroll
+    for (int part = 0; part < PARTS; ++part)
+      rows.prefetch(weight_row(p, part * COLUMNS + threadIdx.x / ACROSS), start + threadIdx.x % ACROSS * STEP / ACROSS);
+  }
+
   // What the bias and the adapter add to one number of an assignment's pre-activation.
   static float offset(const Params& p, int assignment, i64 expert, int row) {
     const Factor* const factor = p.lora_b + expert * p.expert_stride + row * p.column_stride;
@@ -89,61 +159,69 @@ template <class T, class In, class Row, class Bias, class Factor, class Index, c
     return sum * p.lora_scale + (p.bias ? widen(narrow<T>(widen(p.bias[expert * p.weight.height + row]))) : 0.f);
   }
 
-  static void run(const Params& p) {
-    __shared__ int members[GROUP];
-    __shared__ float partial[WARPS][PARTS][GROUP][COLUMNS + 1];
-    grid_dependency_sync();
-    const Index expert = p.index[blockIdx.y];
-    const bool skipped = expert < 0 || expert >= p.experts;
-    if (blockIdx.x == 0 && threadIdx.x == 0) p.rows[blockIdx.y] = skipped ? -1 : int(blockIdx.y);
-    const int size = skipped ? 0 : find_group(p, expert, members);
-    if (size == 0) return;
-
-    const int warp = threadIdx.x / 32, group = lane_id() / 4, quad = lane_id() % 4, first = blockIdx.x * COLUMNS;
-    const int depth = p.weight.width;
+  // Leaves this warp's share of each sum in partial[member][slot].
+  static void multiply(const Params& p, const Rows& rows, const int* members, int size,
+                       float (&partial)[GROUP][PARTS * COLUMNS + 1]) {
+    const int group = lane_id() / 4, depth = p.weight.width;
     float sums[PARTS][2][4] = {};
-    for (int start = 4 * RUN * warp; start < depth; start += 4 * RUN * WARPS) {
+    for (int step = 0; step < depth; step += STEP) {
+      const int start = step + threadIdx.x / 32 * 4 * RUN;
+      if (start >= depth) break;
       Run w[PARTS][2];
 #pragma unroll
-      for (int part = 0; part < PARTS; ++part)
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          const int row = weight_row(p, min(first + group + 8 * half, p.n - 1), part);
-          Row::template read<T>(w[part][half], p.weight, expert * p.stacked, row, start);
-        }
+      for (int j = 0; j < PARTS; ++j) rows.template read<T>(w[j], weight_row(p, j * COLUMNS + 2 * group), start);
+      prefetch(p, rows, step + AHEAD);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         if (8 * half >= size) break;
         const In* const x = p.x + i64(members[min(group + 8 * half, size - 1)] / p.top_k) * depth;
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          const int at = start + Row::term(i);
+          const int at = start + Rows::term(i);
           const uint4 b = load_as<T>(x + at, at < depth);
 #pragma unroll
-          for (int part = 0; part < PARTS; ++part) {
-            const uint4 upper = w[part][0][i], lower = w[part][1][i];
-            mma<T>(sums[part][half], {upper.x, lower.x, upper.y, lower.y}, b.x, b.y);
-            mma<T>(sums[part][half], {upper.z, lower.z, upper.w, lower.w}, b.z, b.w);
+          for (int j = 0; j < PARTS; ++j) {
+            const uint4 upper = w[j][0][i], lower = w[j][1][i];
+            mma<T>(sums[j][half], {upper.x, lower.x, upper.y, lower.y}, b.x, b.y);
+            mma<T>(sums[j][half], {upper.z, lower.z, upper.w, lower.w}, b.z, b.w);
           }
         }
       }
     }
 #pragma unroll
-    for (int part = 0; part < PARTS; ++part)
+    for (int j = 0; j < PARTS; ++j)
 #pragma unroll
       for (int i = 0; i < 8; ++i)
-        partial[warp][part][i / 4 * 8 + 2 * quad + i % 2][group + i / 2 % 2 * 8] = sums[part][i / 4][i % 4];
-    __syncthreads();
+        partial[i / 4 * 8 + lane_id() % 4 * 2 + i % 2][j * COLUMNS + 2 * group + i / 2 % 2] = sums[j][i / 4][i % 4];
+  }
 
-    const int member = threadIdx.x / COLUMNS, column = first + threadIdx.x % COLUMNS;
-    if (member >= size || column >= p.n) return;
+  static void run(const Params& p) {
+    __shared__ int members[GROUP];
+    __shared__ float partial[WARPS][GROUP][PARTS * COLUMNS + 1];
+    // With the index known, the weights can be on their way while the kernel before still runs.
+    if (!p.follows) await_previous_grid();
+    const Index expert = p.index[blockIdx.y];
+    const bool skipped = expert < 0 || expert >= p.experts;
+    const int size = skipped ? 0 : find_group(p, expert, members);
+    const Rows rows{p.weight, int(expert) * p.stacked};
+    for (int step = 0; size && step < AHEAD; step += STEP) prefetch(p, rows, step);
+    if (size || blockIdx.x == 0) grid_dependency_sync();
+    if (blockIdx.x == 0 && threadIdx.x == 0) p.rows[blockIdx.y] = skipped ? -1 : int(blockIdx.y);
+    if (size == 0) return;
+
+    const int member = threadIdx.x / COLUMNS, own = threadIdx.x % COLUMNS, column = blockIdx.x * COLUMNS + own;
+    const bool finishes = member < size && column < p.n;
     float h[PARTS];
 #pragma unroll
-    for (int part = 0; part < PARTS; ++part) {
-      h[part] = offset(p, members[member], expert, weight_row(p, column, part));
+    for (int part = 0; part < PARTS; ++part)
+      h[part] = finishes ? offset(p, members[member], expert, weight_row(p, slot(own, part))) : 0.f;
+    multiply(p, rows, members, size, partial[threadIdx.x / 32]);
+    __syncthreads();
+    if (!finishes) return;
 #pragma unroll
-      for (int w = 0; w < WARPS; ++w) h[part] += partial[w][part][member][column - first];
-    }
+    for (int part = 0; part < PARTS; ++part)
+#pragma unroll
+      for (int warp = 0; warp < WARPS; ++warp) h[part] += partial[warp][member][slot(own, part)];
     p.out[i64(members[member]) * p.n + column] = narrow<T>(Activation::template at<T>(h[0], h[PARTS - 1]).value);
   }
 };

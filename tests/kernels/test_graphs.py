@@ -1,11 +1,16 @@
 """A whole layer under torch.compile and in CUDA graphs."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 from hf_moe import FeedForwardExperts, MoELayer, TopKRouter, moe_losses
+from hf_moe.kernels.cuda import rows
+from hf_moe.kernels.runtime import driver
+from hf_moe.kernels.runtime.routine import submit
 from tests.helpers import slow_but
-from tests.kernels.cases import TOLERANCE, assert_identical, assert_near
+from tests.kernels.cases import TOLERANCE, assert_identical, assert_near, check, make
 from tests.kernels.dry_run import dry_run
 
 
@@ -66,6 +71,34 @@ def test_a_cuda_graph_replays_with_new_routing(gpu, dtype):
             x.detach().normal_()
             graph.replay()
             assert_identical(replayed, step(layer, layer, x))
+
+
+def test_addresses_that_recur_are_replayed():
+    x, first, second = (torch.zeros(8, 8) for _ in range(3))
+
+    def twice(x, out):
+        for _ in range(2):
+            yield from rows.scatter(x, None, 1, out)
+
+    with dry_run("sm90") as gpu:
+        for out in [first] * 5 + [second]:
+            submit(twice, x, out)
+        assert (gpu.replays, len(gpu.launched)) == (2, 12)
+        gpu.is_capturing = lambda: True
+        submit(twice, x, first)
+        assert (gpu.replays, len(gpu.launched)) == (2, 14)
+
+
+@pytest.mark.parametrize("count", [2, 500])
+def test_a_replay_sees_new_numbers_at_the_old_addresses(gpu, count):
+    case, on = make(gpu, torch.bfloat16, count).adapt(), driver.gpu(torch.cuda.current_device())
+    with mock.patch.object(on, "replay", wraps=on.replay) as replay:
+        for _ in range(12):
+            case.index.copy_(torch.randn(count, 4).topk(2).indices)
+            for name in ("x", "up"):
+                case.leaves[name].detach().neg_()
+            check(case, torch.bfloat16, slack=2)
+    assert replay.called
 
 
 def test_a_layer_never_waits_for_the_device(gpu):

@@ -16,6 +16,7 @@ KINDS = {
 }
 kinds = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 formats = pytest.mark.parametrize("format", FORMATS)
+FEW_AND_RAGGED = {"tokens": 13, "hidden": 3208, "inner": 1096}
 SLACK = 0.01 / TOLERANCE[BF16]  # LoRA's narrow activations are rounded too
 
 
@@ -24,7 +25,7 @@ def lora(case, *arguments, **settings):
 
 
 @kinds
-@pytest.mark.parametrize("sizes", [{"tokens": 3}, {"hidden": 200, "inner": 328}], ids=str)
+@pytest.mark.parametrize("sizes", [{"tokens": 3}, FEW_AND_RAGGED, {"hidden": 200, "inner": 328}], ids=str)
 @pytest.mark.parametrize("transposed", [False, True])
 def test_layouts(anywhere, kind, sizes, transposed):
     case = make(anywhere, BF16, **sizes, **kind)
@@ -60,10 +61,13 @@ def test_adapters_with_skipped_assignments_and_idle_experts(anywhere):
     check(case, BF16, SLACK)
 
 
-def test_float32_tokens_and_adapters_under_autocast(gpu):
-    case = lora(make(gpu, FP32))
+@pytest.mark.parametrize("transposed", [False, True])
+def test_float32_tokens_and_adapters_under_autocast(gpu, transposed):
+    case = lora(make(gpu, FP32, tokens=5).transpose() if transposed else make(gpu, FP32))
     with torch.autocast(gpu, BF16):
         actual = case.run()
+        with torch.no_grad():
+            assert_near({"y": case.forward()}, actual, SLACK * TOLERANCE[BF16])
     assert_near(actual, case.expected(), SLACK * TOLERANCE[BF16])
 
 
@@ -77,10 +81,12 @@ def test_packed(anywhere, format, kind, tokens):
 @pytest.mark.sanitize
 @pytest.mark.parametrize("tokens", [3, 300])
 @pytest.mark.parametrize(
-    ("format", "kind"), [(None, "gpt-oss"), ("nf4", "swiglu"), ("mxfp4", "gpt-oss"), ("fp8", "swiglu")]
+    ("format", "kind"),
+    [(None, "swiglu"), (None, "gpt-oss"), ("nf4", "swiglu"), ("mxfp4", "gpt-oss"), ("fp8", "swiglu")],
 )
 def test_partial_tiles_in_each_format(gpu, format, kind, tokens):
     case = make(gpu, BF16, tokens, hidden=320, **KINDS[kind])
+    case = case.transpose() if (format, kind) == (None, "gpt-oss") else case
     check(case.pack(format).adapt() if format else lora(case), BF16, SLACK)
 
 

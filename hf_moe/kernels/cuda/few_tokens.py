@@ -1,19 +1,20 @@
 """Launches csrc/few_tokens.cuh: the experts for generation."""
 
+from itertools import count
 from typing import Any
 
 import torch
 
 from hf_moe.kernels.cuda import routing, rows
 from hf_moe.kernels.cuda.ffn import Settings
-from hf_moe.kernels.cuda.projections import Parts, factor_strides
+from hf_moe.kernels.cuda.projections import Parts, Weight, factor_strides
 from hf_moe.kernels.runtime.driver import Geometry
 from hf_moe.kernels.runtime.launch import Buffer, Launches, Making, ceil_div, instance, launch
 
 _THREADS, _COLUMNS, _GROUP = 256, 16, 16
 
 
-def suits(tokens: int, k: int, num_experts: int) -> bool:
+def are_few(tokens: int, k: int, num_experts: int) -> bool:
     """Whether the kernel can take this many assignments, and will seldom have to read an expert twice."""
     return tokens * k <= _THREADS and (tokens <= _GROUP or tokens * k <= _GROUP // 2 * num_experts)
 
@@ -40,28 +41,31 @@ def forward(settings: Settings, x: Buffer, index: Buffer, weights: Buffer, parts
     """Multiply in the dtype of `settings`, whatever `x` and the experts are stored as."""
     up, down, size, dtype = Parts(*parts[:5]), Parts(*parts[5:]), index.size, settings.dtype
     num_experts = max(len(part) for part in parts if part is not None)
-    kept = x.new(size, dtype=torch.int32)
+    kept, launched = x.new(size, dtype=torch.int32), count()
 
     def project(x: Buffer, parts: Parts, n: int, scale: float = 0.0, formula: str = "NoActivation") -> Making[Buffer]:
         weight, bias, b, narrow = parts.weight, parts.bias, parts.b, None
         if parts.a is not None:
             narrow = yield from project(x, Parts(parts.a, None, None, None, None), parts.a.shape[1])
-        row = (
-            instance("PlainRow", parts.stored.dtype) if parts.scales is None else instance("PackedRow", weight.packing)
-        )
         extras = [dtype if part is None else part.dtype for part in (bias, b)]
         yield from launch(
             "few_tokens.cuh",
-            instance("FewTokens", dtype, x.dtype, row, *extras, index.dtype, formula),
+            instance("FewTokens", dtype, x.dtype, _reader(weight), *extras, index.dtype, formula),
             Geometry(ceil_div(n, _COLUMNS), _THREADS, layers=size),
-            x=x, weight=weight.packed_matrix(), bias=bias,
+            x=x, weight=weight.packed_matrix() | {"height": weight.out_features, "width": x.shape[1]}, bias=bias,
             lora_a=narrow, lora_b=b, **factor_strides(None if b is None else b.mT),
             index=index, out=(result := x.new(size, n, dtype=dtype)), rows=kept,
             size=size, top_k=size // len(x), experts=num_experts, n=n, stacked=len(parts.stored) > 1,
-            rank=0 if b is None else b.shape[2], lora_scale=float(scale),
+            rank=0 if b is None else b.shape[2], lora_scale=float(scale), follows=next(launched) > 0,
         )  # fmt: skip
         return result
 
     a = yield from project(x, up, down.weight.mT.out_features, settings.up_scale, settings.formula)
     y = yield from project(a, down, x.shape[1], settings.down_scale)
     yield from rows.gather(y, kept, weights, settings.top_k, out)
+
+
+def _reader(weight: Weight) -> str:
+    if weight.scales is not None:
+        return instance("PackedRows", weight.packing)
+    return instance("TransposedRows" if weight.transposed else "PlainRows", weight.stored.dtype)
