@@ -26,18 +26,14 @@ template <class Stored> struct PlainRows {
 
   static int term(int i) { return RUN * i + lane_id() % 4 * 8; }
 
-  const Stored* at(int row, int column) const {
-    const i64 line = i64(expert) * weight.height + min(row, weight.height - 1);
-    return reinterpret_cast<const Stored*>(weight.codes) + (line * weight.width + column);
-  }
-
-  void prefetch(int row, int column) const { prefetch_to_l2(at(row, column), column < weight.width); }
-
   template <class T> void read(Run (&runs)[2], int row, int start) const {
 #pragma unroll
-    for (int j = 0; j < 2; ++j)
+    for (int j = 0; j < 2; ++j) {
+      const i64 line = i64(expert) * weight.height + min(row + j, weight.height - 1);
+      const Stored* const from = reinterpret_cast<const Stored*>(weight.codes) + (line * weight.width + start);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) runs[j][i] = load_as<T>(at(row + j, start) + term(i), start + term(i) < weight.width);
+      for (int i = 0; i < 4; ++i) runs[j][i] = load_as<T>(from + term(i), start + term(i) < weight.width);
+    }
   }
 };
 
@@ -47,17 +43,12 @@ template <class Format> struct PackedRows {
 
   static int term(int i) { return lane_id() % 4 * RUN + 8 * i; }
 
-  auto at(int row, int column) const {
-    return Format::Address::of(weight, expert, min(row, weight.height - 1), column);
-  }
-
-  void prefetch(int row, int column) const { prefetch_to_l2(at(row, column).codes, column < weight.width); }
-
   template <class T> void read(Run (&runs)[2], int row, int start) const {
+    const int column = start + term(0);
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
       Format coded;
-      coded.load(at(row + j, start + term(0)), start + term(0) < weight.width);
+      coded.load(Format::Address::of(weight, expert, min(row + j, weight.height - 1), column), column < weight.width);
       coded.template decode<T>(runs[j]);
     }
   }
@@ -69,8 +60,6 @@ template <class Stored> struct TransposedRows {
   int expert;
 
   static int term(int i) { return PlainRows<Stored>::term(i); }
-
-  void prefetch(int, int) const {}  // a block needs only a part of each line
 
   template <class T> static u32 both(const Stored* from) {
     if constexpr (SAME<Stored, T>) return *reinterpret_cast<const u32*>(from);
@@ -115,7 +104,7 @@ template <class T, class In, class Rows, class Bias, class Factor, class Index, 
     int follows;  // another of its kind, which has waited for the index
   };
   static constexpr int THREADS = 256, BLOCKS_PER_SM = 2, WARPS = THREADS / 32, COLUMNS = 16, GROUP = 16;
-  static constexpr int PARTS = Activation::PARTS, STEP = 4 * RUN * WARPS, AHEAD = 2 * STEP;  // in terms
+  static constexpr int PARTS = Activation::PARTS;
   static_assert(COLUMNS * GROUP == THREADS, "each thread finishes one output");
 
   // A block reads PARTS * COLUMNS rows of the weight. These say which gives a part of an output, and where it lies.
@@ -142,14 +131,6 @@ template <class T, class In, class Rows, class Bias, class Factor, class Index, 
     return __syncthreads_count(member);
   }
 
-  // Asks for one step of the block's rows.
-  static void prefetch(const Params& p, const Rows& rows, int start) {
-    constexpr int ACROSS = THREADS / COLUMNS;
-#pragma unroll
-    for (int part = 0; part < PARTS; ++part)
-      rows.prefetch(weight_row(p, part * COLUMNS + threadIdx.x / ACROSS), start + threadIdx.x % ACROSS * STEP / ACROSS);
-  }
-
   // What the bias and the adapter add to one number of an assignment's pre-activation.
   static float offset(const Params& p, int assignment, i64 expert, int row) {
     const Factor* const factor = p.lora_b + expert * p.expert_stride + row * p.column_stride;
@@ -164,13 +145,10 @@ template <class T, class In, class Rows, class Bias, class Factor, class Index, 
                        float (&partial)[GROUP][PARTS * COLUMNS + 1]) {
     const int group = lane_id() / 4, depth = p.weight.width;
     float sums[PARTS][2][4] = {};
-    for (int step = 0; step < depth; step += STEP) {
-      const int start = step + threadIdx.x / 32 * 4 * RUN;
-      if (start >= depth) break;
+    for (int start = threadIdx.x / 32 * 4 * RUN; start < depth; start += WARPS * 4 * RUN) {
       Run w[PARTS][2];
 #pragma unroll
       for (int j = 0; j < PARTS; ++j) rows.template read<T>(w[j], weight_row(p, j * COLUMNS + 2 * group), start);
-      prefetch(p, rows, step + AHEAD);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         if (8 * half >= size) break;
@@ -198,13 +176,10 @@ template <class T, class In, class Rows, class Bias, class Factor, class Index, 
   static void run(const Params& p) {
     __shared__ int members[GROUP];
     __shared__ float partial[WARPS][GROUP][PARTS * COLUMNS + 1];
-    // With the index known, the weights can be on their way while the kernel before still runs.
-    if (!p.follows) await_previous_grid();
+    if (!p.follows) await_previous_grid();  // or else groups are found while the kernel before still runs
     const Index expert = p.index[blockIdx.y];
     const bool skipped = expert < 0 || expert >= p.experts;
     const int size = skipped ? 0 : find_group(p, expert, members);
-    const Rows rows{p.weight, int(expert) * p.stacked};
-    for (int step = 0; size && step < AHEAD; step += STEP) prefetch(p, rows, step);
     if (size || blockIdx.x == 0) grid_dependency_sync();
     if (blockIdx.x == 0 && threadIdx.x == 0) p.rows[blockIdx.y] = skipped ? -1 : int(blockIdx.y);
     if (size == 0) return;
@@ -215,7 +190,7 @@ template <class T, class In, class Rows, class Bias, class Factor, class Index, 
 #pragma unroll
     for (int part = 0; part < PARTS; ++part)
       h[part] = finishes ? offset(p, members[member], expert, weight_row(p, slot(own, part))) : 0.f;
-    multiply(p, rows, members, size, partial[threadIdx.x / 32]);
+    multiply(p, {p.weight, int(expert) * p.stacked}, members, size, partial[threadIdx.x / 32]);
     __syncthreads();
     if (!finishes) return;
 #pragma unroll

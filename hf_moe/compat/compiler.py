@@ -9,6 +9,9 @@ from torch.utils import _pytree
 
 flatten, unflatten, map_values = _pytree.tree_flatten, _pytree.tree_unflatten, _pytree.tree_map_only
 
+unobserved = torch._C.DisableTorchFunction
+"""A context without `__torch_function__`. Under `set_default_device`, that makes each read of a shape a Python call."""
+
 
 def inductor(graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
     """What the default backend of torch.compile makes of a graph."""

@@ -105,7 +105,7 @@ def test_all_blocks_share_one_graph(device, name, checkpointing, short, monkeypa
 def test_blocks_under_hooks_for_saved_tensors_are_not_checkpointed_unasked():
     compiled, plain = pair("gpt2", "cuda", checkpointing=False)
     for _ in range(3):
-        with torch.autograd.graph.save_on_cpu():
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor):
             assert_near(results(compiled), results(plain), 1e-4)
     assert not any(function.shapes for function in compilations(compiled))
 
@@ -122,7 +122,7 @@ def test_a_block_that_writes_to_a_buffer_is_not_replayed():
         norm.register_forward_hook(count)
     for _ in range(4):
         results(compiled)
-    assert [norm.calls.item() for norm in norms] == [4] * 3
+    assert [norm.calls.item() for norm in norms] == [4, 4]
 
 
 def test_a_second_derivative_is_refused():

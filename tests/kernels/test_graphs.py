@@ -10,7 +10,7 @@ from hf_moe.kernels.cuda import rows
 from hf_moe.kernels.runtime import driver
 from hf_moe.kernels.runtime.routine import submit
 from tests.helpers import slow_but
-from tests.kernels.cases import TOLERANCE, assert_identical, assert_near, check, make
+from tests.kernels.cases import TOLERANCE, assert_identical, assert_near, make
 from tests.kernels.dry_run import dry_run
 
 
@@ -92,13 +92,20 @@ def test_addresses_that_recur_are_replayed():
 @pytest.mark.parametrize("count", [2, 500])
 def test_a_replay_sees_new_numbers_at_the_old_addresses(gpu, count):
     case, on = make(gpu, torch.bfloat16, count).adapt(), driver.gpu(torch.cuda.current_device())
+
+    def flip_and_run():
+        case.index.neg_().add_(3)
+        for name in ("x", "up", "down_a"):
+            case.leaves[name].detach().neg_()
+        with torch.no_grad():
+            inferred = case.forward().cpu()
+        return {"inferred": inferred} | {name: result.cpu() for name, result in case.run().items()}
+
+    launched = [flip_and_run(), flip_and_run()]
     with mock.patch.object(on, "replay", wraps=on.replay) as replay:
-        for _ in range(12):
-            case.index.copy_(torch.randn(count, 4).topk(2).indices)
-            for name in ("x", "up"):
-                case.leaves[name].detach().neg_()
-            check(case, torch.bfloat16, slack=2)
-    assert replay.called
+        for expected in launched * 6:
+            assert_identical(flip_and_run(), expected)
+    assert replay.call_count >= 3
 
 
 def test_a_layer_never_waits_for_the_device(gpu):

@@ -55,7 +55,7 @@ def choose(backend: str, operation: str, gathered: bool, packed: bool, n: int, d
         return PINGPONG_128
     # Time for each box of results, as measured on an H200 in whole layers. A wider tile loads less, so it draws less
     # power and runs at a higher clock. Cooperating idles the tensor cores in the epilogue: short sums show that.
-    costs = {COOPERATIVE_256: 1.04 if depth >= 2048 else 1.15, PINGPONG_192: 1.0, PINGPONG_128: 1.06}
+    costs = {COOPERATIVE_256: 0.93 + 230 / max(depth, 1024), PINGPONG_192: 1.0, PINGPONG_128: 1.06}
     if gathered:  # which costs the same for a tile of any width
         costs = {COOPERATIVE_256: 1.2, PINGPONG_192: 1.22, PINGPONG_128: 1.4}
     boxes = ceil_div(n, BOX) * parts

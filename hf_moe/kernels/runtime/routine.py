@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from hf_moe.compat.compiler import unobserved
 from hf_moe.kernels.runtime import driver
 from hf_moe.kernels.runtime.launch import Buffer, Launches, Scratch
 from hf_moe.kernels.runtime.params import Pointer
@@ -26,7 +27,8 @@ _remembered: dict[Hashable, Any] = {}
 
 def remembered(name: Hashable, tensors: Sequence[Tensor | None], make: Callable[[], Made]) -> Made:
     """What `make` returned for this name and tensors like these. That should hold no tensor."""
-    key = (name, *[t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in tensors])
+    with unobserved():
+        key = (name, *[t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in tensors])
     try:
         return _remembered[key]
     except KeyError:
@@ -72,19 +74,21 @@ class Routine:
 
     def conform(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Copy those whose dtype or strides are not their example's."""
-        return [
-            tensor if (tensor.dtype, tensor.stride()) == layout else laid_out(tensor, *layout)
-            for tensor, layout in zip(tensors, self._layouts, strict=True)
-        ]
+        with unobserved():
+            return [
+                tensor if (tensor.dtype, tensor.stride()) == layout else laid_out(tensor, *layout)
+                for tensor, layout in zip(tensors, self._layouts, strict=True)
+            ]
 
     def run(self, tensors: Sequence[Tensor]) -> list[Any]:
         """Take tensors that conform, and return new results."""
-        addresses = [tensor.data_ptr() for tensor in tensors]
-        if 0 in addresses or reduce(or_, addresses) % 16:
-            tensors = [*map(_addressable, tensors)]
+        with unobserved():
             addresses = [tensor.data_ptr() for tensor in tensors]
-        results, scratch = [None if new is None else new() for new in self._new_results], self._new_scratch()
-        self._program.run((*addresses, *[t.data_ptr() for t in results if t is not None], scratch.data_ptr()))
+            if 0 in addresses or reduce(or_, addresses) % 16:
+                tensors = [*map(_addressable, tensors)]
+                addresses = [tensor.data_ptr() for tensor in tensors]
+            results, scratch = [None if new is None else new() for new in self._new_results], self._new_scratch()
+            self._program.run((*addresses, *[t.data_ptr() for t in results if t is not None], scratch.data_ptr()))
         return results
 
 
