@@ -18,13 +18,13 @@ template <class T, class From> inline uint4 load_as(const From* from, bool wante
   else return Floats<8>::load(from).template packed<T>();
 }
 
-// One expert's weight, in each of its three forms. Four lanes share 128 terms of two neighbouring rows. term(i) says
+// One expert's weight, plain or packed. Four lanes share 128 terms of two neighbouring rows. term(i) says
 // which 8 a lane's i-th chunk holds, and read() gets all its four of each row. Rows past the last give any numbers.
 template <class Stored> struct PlainRows {
   const PackedMatrix& weight;
   int expert;
 
-  static int term(int i) { return RUN * i + lane_id() % 4 * 8; }
+  static int term(int i) { return i / 2 * 2 * RUN + lane_id() % 4 * 16 + i % 2 * 8; }
 
   template <class T> void read(Run (&runs)[2], int row, int start) const {
 #pragma unroll
@@ -50,38 +50,6 @@ template <class Format> struct PackedRows {
       Format coded;
       coded.load(Format::Address::of(weight, expert, min(row + j, weight.height - 1), column), column < weight.width);
       coded.template decode<T>(runs[j]);
-    }
-  }
-};
-
-// It lies in memory as (width, height), with an even height. So one load gets a term of both rows.
-template <class Stored> struct TransposedRows {
-  const PackedMatrix& weight;
-  int expert;
-
-  static int term(int i) { return PlainRows<Stored>::term(i); }
-
-  template <class T> static u32 both(const Stored* from) {
-    if constexpr (SAME<Stored, T>) return *reinterpret_cast<const u32*>(from);
-    else return pack<T>(widen(from[0]), widen(from[1]));
-  }
-
-  template <class T> void read(Run (&runs)[2], int row, int start) const {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const i64 line = i64(expert) * weight.width + start + term(i);
-      const Stored* const from = reinterpret_cast<const Stored*>(weight.codes) + line * weight.height;
-      u32 words[8];
-#pragma unroll
-      for (int j = 0; j < 8; ++j) {
-        const bool held = start + term(i) < weight.width && row < weight.height;
-        words[j] = held ? both<T>(from + (j * weight.height + row)) : 0;
-      }
-#pragma unroll
-      for (int j = 0; j < 2; ++j) {
-        const auto two = [&](int at) { return permute(words[at], words[at + 1], j ? 0x7632 : 0x5410); };
-        runs[j][i] = {two(0), two(2), two(4), two(6)};
-      }
     }
   }
 };

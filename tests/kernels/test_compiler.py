@@ -31,7 +31,6 @@ def kernels_of(architecture):
             make("cpu", torch.bfloat16, 40, activation=interleaved).pack("nf4").adapt().run()
             with torch.no_grad():
                 make("cpu", torch.bfloat16, 1).pack("fp8").forward()
-                make("cpu", torch.bfloat16, 1, activation=interleaved).transpose().forward()
                 router_logits(torch.zeros(1, 8), torch.zeros(2, 8))
             rows, weight = torch.zeros(3, 6, requires_grad=True), torch.zeros(1, 7, 6, requires_grad=True)
             grouped_matmul(rows, weight, torch.tensor([0, 3])).sum().backward()

@@ -14,7 +14,7 @@ from hf_moe.kernels.runtime.launch import Buffer, Launches, Making, ceil_div, in
 _THREADS, _COLUMNS, _GROUP = 256, 16, 16
 
 
-def are_few(tokens: int, k: int, num_experts: int) -> bool:
+def suits(tokens: int, k: int, num_experts: int) -> bool:
     """Whether the kernel can take this many assignments, and will seldom have to read an expert twice."""
     return tokens * k <= _THREADS and (tokens <= _GROUP or tokens * k <= _GROUP // 2 * num_experts)
 
@@ -52,7 +52,7 @@ def forward(settings: Settings, x: Buffer, index: Buffer, weights: Buffer, parts
             "few_tokens.cuh",
             instance("FewTokens", dtype, x.dtype, _reader(weight), *extras, index.dtype, formula),
             Geometry(ceil_div(n, _COLUMNS), _THREADS, layers=size),
-            x=x, weight=weight.packed_matrix() | {"height": weight.out_features, "width": x.shape[1]}, bias=bias,
+            x=x, weight=weight.packed_matrix(), bias=bias,
             lora_a=narrow, lora_b=b, **factor_strides(None if b is None else b.mT),
             index=index, out=(result := x.new(size, n, dtype=dtype)), rows=kept,
             size=size, top_k=size // len(x), experts=num_experts, n=n, stacked=len(parts.stored) > 1,
@@ -66,6 +66,5 @@ def forward(settings: Settings, x: Buffer, index: Buffer, weights: Buffer, parts
 
 
 def _reader(weight: Weight) -> str:
-    if weight.scales is not None:
-        return instance("PackedRows", weight.packing)
-    return instance("TransposedRows" if weight.transposed else "PlainRows", weight.stored.dtype)
+    plain = weight.scales is None
+    return instance("PlainRows", weight.stored.dtype) if plain else instance("PackedRows", weight.packing)

@@ -13,6 +13,10 @@ from hf_moe.kernels.ops.autograd import opaque, present
 from hf_moe.kernels.runtime.routine import Routine, remembered
 
 
+def suits(tokens: int, top_k: int, parts: Sequence[Any], num_experts: int) -> bool:
+    return few_tokens.suits(tokens, top_k, num_experts) and parts[0].stride(2) == parts[5].stride(2) == 1
+
+
 def experts(settings: Settings, tensors: Sequence[Any]) -> Callable[[Sequence[Any]], Tensor]:
     """Runs tensors like these."""
     if torch.compiler.is_compiling():
@@ -36,17 +40,9 @@ def router_and_experts(settings: Settings, normalize: bool, tensors: Sequence[An
     return Routine(x.device, few_tokens.route_and_forward, (*arguments, _readable(parts)), results)
 
 
-def _readable(parts: Sequence[Any]) -> list[Tensor | None]:
-    """The kernel takes any dtype as it is, a weight that is not packed in either layout, and B with any strides."""
-    result = []
-    for weight, *rest, b in (parts[:5], parts[5:]):
-        transposed = rest[0] is None and weight.mT.is_contiguous()
-        result += [
-            weight if transposed else weight.contiguous(),
-            *[t if t is None else t.contiguous() for t in rest],
-            b,
-        ]
-    return result
+def _readable(parts: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """The kernel takes any dtype as it is, and B with any strides."""
+    return [part if part is None or at % 5 == 4 else part.contiguous() for at, part in enumerate(parts)]
 
 
 def _launch(

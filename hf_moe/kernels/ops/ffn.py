@@ -8,7 +8,6 @@ from torch import Tensor
 
 from hf_moe.kernels.activations import Activation, activate, formula_of
 from hf_moe.kernels.backend import FLOATS, HALF, backend_for, compute_dtype
-from hf_moe.kernels.cuda.few_tokens import are_few
 from hf_moe.kernels.cuda.ffn import Settings
 from hf_moe.kernels.ops import few_tokens, fused
 from hf_moe.kernels.ops.autograd import opaque, present
@@ -105,7 +104,7 @@ def _decided(
 
 def _choose_kernels(tensors: list[Any], up: Projection, down: Projection, activation: Activation) -> fused.Run | None:
     """Check the arguments, and return what runs such tensors in one go, if anything can."""
-    x, index, weights = tensors[:3]
+    x, index, weights, *parts = tensors
     _check_experts(x, up, down, activation)
     check_assignments(index, down.num_experts)
     check_shape("index", index, "(T, k)", (x.shape[0], index.shape[1]), x)
@@ -114,7 +113,7 @@ def _choose_kernels(tensors: list[Any], up: Projection, down: Projection, activa
         return None
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
         return fused.with_gradients(settings, tensors)
-    if are_few(x.shape[0], settings.top_k, down.num_experts):
+    if few_tokens.suits(x.shape[0], settings.top_k, parts, down.num_experts):
         return few_tokens.experts(settings, tensors)
     return fused.without_gradients(settings, tensors)
 
@@ -122,12 +121,12 @@ def _choose_kernels(tensors: list[Any], up: Projection, down: Projection, activa
 def _choose_one_call(
     tensors: list[Any], up: Projection, down: Projection, activation: Activation, top_k: int, normalize: bool
 ) -> Routine | None:
-    x, gate, bias = tensors[:3]
+    x, gate, bias, *parts = tensors
     if torch.compiler.is_compiling() or not suits_logits_kernel(x, gate, bias):
         return None
     _check_experts(x, up, down, activation)
     check_num_experts(num_experts := down.num_experts)
-    if len(gate) != num_experts or not are_few(len(x), top_k, num_experts):
+    if len(gate) != num_experts or not few_tokens.suits(len(x), top_k, parts, num_experts):
         return None
     settings = _fused_settings(x, top_k, up, down, activation)
     return settings and few_tokens.router_and_experts(settings, normalize, tensors)
