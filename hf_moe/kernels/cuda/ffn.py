@@ -93,7 +93,7 @@ def backward(
     if d_down.a is not None:
         thin.append(gradients.of_factor(scaled, lora.narrow, d_down.a))
     if d_down.b is not None:
-        thin.append(gradients.of_factor(dy_rows, a_narrow, d_down.b.mT, settings.down_scale))
+        thin.append(gradients.of_factor(Tokens(dy), a_narrow, d_down.b.mT, settings.down_scale))
     if d_up.b is not None:
         thin.append(gradients.of_factor(dh, x_narrow, d_up.b.mT, settings.up_scale))
     lora = yield from layer.lora(dh, layer.up_factors[::-1], beside=thin)
