@@ -17,7 +17,8 @@ def running_trainer() -> Any:
     One that has yet to build its Accelerator does not count.
     """
     module = sys.modules.get("transformers.trainer")  # slow to import, and there is no Trainer without it
-    frame: FrameType | None = sys._getframe()
+    # Not this frame: holding itself, it would keep every caller's locals, such as gradients, until a collection.
+    frame: FrameType | None = sys._getframe(1)
     while module and frame:
         if frame.f_code.co_name in ("__init__", "train"):
             for value in frame.f_locals.values():
