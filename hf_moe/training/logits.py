@@ -3,17 +3,18 @@
 Whole, in float32 and with their gradient, the logits of a long batch take more memory than the rest of a step.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, cached_property, partial
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 from torch.distributed.fsdp import FSDPModule
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from hf_moe.compat.autograd import saved_tensors_are_hooked
 from hf_moe.compat.compiler import map_values, own_answer, wrapper_tensor
 from hf_moe.kernels.backend import compute_dtype
 
@@ -149,7 +150,8 @@ def _cross_entropy(
     losses_of = _compiled_losses() if logits.compiled and rows >= _LEAST_COMPILED_ROWS else _losses
     losses_of = partial(losses_of, logits.steps, ignore_index)
     parts, targets = x.flatten(0, -2).split(rows), target.split(rows)
-    if logits.compiled and reduction != "none":
+    # float16's gradients need the loss's scale to stay in range, and hooks would offload each chunk's logits.
+    if reduction != "none" and weight.dtype != torch.float16 and not saved_tensors_are_hooked():
         total = _SumWithGradients.apply(losses_of, targets, weight, bias, *parts)
     else:
         recompute = partial(checkpoint, losses_of, weight, bias, use_reentrant=False, preserve_rng_state=False)
@@ -159,25 +161,36 @@ def _cross_entropy(
 
 
 class _SumWithGradients(torch.autograd.Function):
-    """Takes each chunk's gradients at once, so that its logits are computed once. It has no second derivative."""
+    """Takes each chunk's gradients at once, so that its logits are computed only once."""
 
     @staticmethod
     def forward(ctx: Any, losses_of: Callable[..., Tensor], targets: list[Tensor], *operands: Tensor | None) -> Tensor:
+        ctx.sums, sums = partial(_chunk_sums, losses_of, targets), []
         leaves = [t if t is None else t.detach().requires_grad_(t.requires_grad) for t in operands]
-        weight, bias, *parts = leaves
-        sums = []
-        for part, target in zip(parts, targets, strict=True):
-            with torch.enable_grad():
-                sums.append(losses_of(weight, bias, part, target).sum())
-            if sums[-1].requires_grad:
-                sums[-1].backward()
-        ctx.save_for_backward(*[None if leaf is None else leaf.grad for leaf in leaves])
+        with torch.enable_grad():
+            for chunk in ctx.sums(*leaves):
+                if chunk.requires_grad:
+                    chunk.backward()
+                sums.append(chunk.detach())
+        ctx.save_for_backward(*operands, *[None if leaf is None else leaf.grad for leaf in leaves])
         return torch.stack(sums).sum()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *[unit if unit is None else unit * scale[None] for unit in ctx.saved_tensors]
+        wanted, saved = ctx.needs_input_grad[2:], ctx.saved_tensors
+        operands, units = saved[: len(wanted)], saved[len(wanted) :]
+        if torch.is_grad_enabled():  # for a second derivative, they need a graph
+            inputs = [*compress(operands, wanted)]
+            found = iter(torch.autograd.grad([*ctx.sums(*operands)], inputs, create_graph=True))
+            units = [next(found) if needed else None for needed in wanted]
+        return None, None, *[unit if unit is None else unit * scale[None] for unit in units]
+
+
+def _chunk_sums(
+    losses_of: Callable[..., Tensor], targets: list[Tensor], weight: Tensor, bias: Tensor | None, *parts: Tensor
+) -> Iterator[Tensor]:
+    for part, target in zip(parts, targets, strict=True):
+        yield losses_of(weight, bias, part, target).sum()
 
 
 def _losses(

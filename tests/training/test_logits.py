@@ -54,18 +54,45 @@ def test_the_loss_is_the_stock_one_and_never_holds_all_logits(name, extra):
     assert_near(actual, gradients(stock, stock(IDS, labels=LABELS, **extra).loss), 1e-5)
 
 
+@pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("extra", [{}, {"num_items_in_batch": 200}], ids=str)
-def test_a_compiled_head_computes_each_logit_once(frozen, extra):
+def test_each_logit_is_computed_once(compiled, frozen, extra):
     (ours, stock), products = models("granitemoe", logits_scaling=3.0), []
     for model in (ours, stock):
         model.lm_head.requires_grad_(not frozen)
-    logits.use_lazy_logits(ours.lm_head, compiled=True)
+    logits.use_lazy_logits(ours.lm_head, compiled)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(logits, "_losses", lambda *a, losses=logits._losses: products.append(len(a[-1])) or losses(*a))
         actual = gradients(ours, 3 * ours(IDS, labels=LABELS, **extra).loss)
     assert sum(products) == IDS.numel()
     assert_near(actual, gradients(stock, 3 * stock(IDS, labels=LABELS, **extra).loss), 1e-5)
+
+
+def test_hooks_for_saved_tensors_get_no_logits():
+    (ours, stock), widths = models(), set()
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: widths.update(t.shape[-1:]) or t.detach(), lambda t: t):
+        loss = ours(IDS, labels=LABELS).loss
+    assert widths and VOCABULARY not in widths
+    assert_near(gradients(ours, loss), gradients(stock, stock(IDS, labels=LABELS).loss), 1e-5)
+
+
+def test_the_loss_has_a_second_derivative():
+    def curvature(model):
+        slopes = torch.autograd.grad(model(IDS, labels=LABELS).loss, [*model.parameters()], create_graph=True)
+        return gradients(model, sum(slope.square().sum() for slope in slopes))
+
+    assert_near(*map(curvature, models(attn_implementation="eager")), 1e-4)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_float16_gradients_overflow_no_sooner_than_the_stock_ones(compiled):
+    """Summed over the tokens before the loss is divided by their number, these would pass 65,504."""
+    stock, x = torch.nn.Linear(8, VOCABULARY, bias=False).half(), torch.full((96, 8), 1000.0).half()
+    torch.nn.init.zeros_(stock.weight)
+    logits.use_lazy_logits(ours := copy.deepcopy(stock), compiled)
+    target = torch.zeros(96, dtype=torch.int64)
+    assert_near(*(gradients(head, functional.cross_entropy(head(x).float(), target)) for head in (ours, stock)), 0.01)
 
 
 def test_under_autocast_and_adapters_too():
