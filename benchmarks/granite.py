@@ -2,7 +2,7 @@
 
   python benchmarks/granite.py FOLDER_WITH_GSM8K OUTPUT_FOLDER [--ways peft bf16 nf4 mxfp4 fp8]
 
-Every way has the same adapter at the start, and the same batches. A CPU is enough.
+Every way has the same adapter at the start, and the same batches. A CPU with bfloat16 instructions is enough.
 """
 
 import argparse
