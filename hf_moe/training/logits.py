@@ -182,8 +182,9 @@ class _SumWithGradients(torch.autograd.Function):
         if torch.is_grad_enabled():  # for a second derivative, they need a graph
             inputs = [*compress(operands, wanted)]
             found = iter(torch.autograd.grad([*ctx.sums(*operands)], inputs, create_graph=True))
-            units = [next(found) if needed else None for needed in wanted]
-        return None, None, *[unit if unit is None else unit * scale[None] for unit in units]
+            return None, None, *[next(found) * scale[None] if needed else None for needed in wanted]
+        # With an axis the scale keeps its float32, and with `out` no float32 copy of the head's gradient is made.
+        return None, None, *[u if u is None else torch.mul(u, scale[None], out=torch.empty_like(u)) for u in units]
 
 
 def _chunk_sums(
