@@ -7,6 +7,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 from hf_moe.kernels import expert_ffn
 from hf_moe.kernels.cuda import tiles
+from hf_moe.kernels.runtime import driver
 from tests.kernels.cases import TOLERANCE, assert_identical, assert_near, check, make
 from tests.kernels.dry_run import dry_run
 
@@ -106,11 +107,24 @@ def test_random_sizes(gpu, seed):
 @pytest.mark.parametrize("gpu", [pytest.param("sm90", marks=pytest.mark.gpu)], indirect=True)
 def test_every_hopper_tile_over_many_waves(gpu, tile, gathered, kind, monkeypatch):
     def choose(backend, operation, gathered, packed, n, depth, parts):
-        return tile if tile in tiles.fitting(operation, parts, packed) else tiles.PINGPONG_128
+        return tile if tile in tiles.fitting(operation, packed) else tiles.PINGPONG_128
 
     monkeypatch.setattr(tiles, "choose", choose)
     monkeypatch.setattr(tiles, "gathers", lambda *_: gathered)
     check(make(gpu, BF16, tokens=12345, hidden=584, inner=1096, experts=5, **kind), BF16)
+
+
+@pytest.mark.parametrize("sizes", [{"tokens": 16}, {"tokens": 2000}, {"tokens": 2000, "experts": 70}], ids=str)
+@pytest.mark.parametrize("hidden", [64, 512])
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
+def test_a_small_gpu_takes_many_tiles_in_turn(gpu, dtype, hidden, sizes, monkeypatch):
+    monkeypatch.setattr(driver.gpu(torch.cuda.current_device()), "multiprocessors", 4)
+    case = make(gpu, dtype, hidden=hidden, inner=768, bias=True, k=3, **sizes)
+    expected = case.expected()
+    with torch.autocast(gpu, BF16):
+        assert_near(case.run(), expected, TOLERANCE[BF16])
+        with torch.no_grad():
+            assert_near({"y": case.forward()}, expected, TOLERANCE[BF16])
 
 
 @kinds
