@@ -126,25 +126,28 @@ template <class T, class In, class Rows, class Bias, class Factor, class Index, 
     const int group = lane_id() / 4, depth = p.weight.width;
     float sums[PARTS][2][4] = {};
     for (int start = threadIdx.x / 32 * 4 * RUN; start < depth; start += WARPS * 4 * RUN) {
-      Run w[PARTS][2];
+      Run w[PARTS][2], x;
+      const auto read_tokens = [&](int half) {
+        const In* const row = p.x + i64(members[min(group + 8 * half, size - 1)] / p.top_k) * depth + start;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) x[i] = load_as<T>(row + Rows::term(i), start + Rows::term(i) < depth);
+      };
+      read_tokens(0);  // ahead of the weights, behind which they would queue
 #pragma unroll
       for (int j = 0; j < PARTS; ++j)
         rows.template read<T>(w[j], weight_row(p, first, j * COLUMNS + 2 * group), start);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         if (8 * half >= size) break;
-        const In* const x = p.x + i64(members[min(group + 8 * half, size - 1)] / p.top_k) * depth;
+        if (half) read_tokens(half);
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const int at = start + Rows::term(i);
-          const uint4 b = load_as<T>(x + at, at < depth);
+        for (int i = 0; i < 4; ++i)
 #pragma unroll
           for (int j = 0; j < PARTS; ++j) {
             const uint4 upper = w[j][0][i], lower = w[j][1][i];
-            mma<T>(sums[j][half], {upper.x, lower.x, upper.y, lower.y}, b.x, b.y);
-            mma<T>(sums[j][half], {upper.z, lower.z, upper.w, lower.w}, b.z, b.w);
+            mma<T>(sums[j][half], {upper.x, lower.x, upper.y, lower.y}, x[i].x, x[i].y);
+            mma<T>(sums[j][half], {upper.z, lower.z, upper.w, lower.w}, x[i].z, x[i].w);
           }
-        }
       }
     }
     __syncthreads();  // the strip before has been read
@@ -156,20 +159,24 @@ template <class T, class In, class Rows, class Bias, class Factor, class Index, 
   }
 
   static void make_strip(const Params& p, int expert, const int* members, int size, int first) {
-    __shared__ float partial[WARPS][GROUP][PARTS * COLUMNS + 1];
+    __shared__ float partial[WARPS][GROUP][PARTS * COLUMNS + 1], offsets[PARTS][THREADS];  // registers go to weights
     const int member = threadIdx.x / COLUMNS, own = threadIdx.x % COLUMNS, column = first + own;
-    const bool finishes = member < size && column < p.n;
-    float h[PARTS];
-#pragma unroll
-    for (int part = 0; part < PARTS; ++part)
-      h[part] = finishes ? offset(p, members[member], expert, weight_row(p, first, slot(own, part))) : 0.f;
+    const bool finishes = member < size && column < p.n, moved = finishes && (p.rank || p.bias);
+#pragma unroll 1
+    for (int part = 0; part < PARTS; ++part) {
+      const int row = weight_row(p, first, slot(own, part));
+      offsets[part][threadIdx.x] = moved ? offset(p, members[member], expert, row) : 0.f;
+    }
     multiply(p, {p.weight, expert * p.stacked}, first, members, size, partial[threadIdx.x / 32]);
     __syncthreads();
     if (!finishes) return;
+    float h[PARTS];
 #pragma unroll
-    for (int part = 0; part < PARTS; ++part)
+    for (int part = 0; part < PARTS; ++part) {
+      h[part] = offsets[part][threadIdx.x];
 #pragma unroll
       for (int warp = 0; warp < WARPS; ++warp) h[part] += partial[warp][member][slot(own, part)];
+    }
     p.out[i64(members[member]) * p.n + column] = narrow<T>(Activation::template at<T>(h[0], h[PARTS - 1]).value);
   }
 
