@@ -102,6 +102,7 @@ template <class Op> struct Sm90 {
       } else {
         for (int step = 0; step < tile.steps() + Op::LORA_STEPS; ++step, pipeline.advance()) {
           pipeline.full().wait(pipeline.phase);
+          __syncwarp();  // the last epilogue may have split the warp, and lanes left behind would miss their phase
           release(pipeline.empty());
         }
         meanwhile();

@@ -3,6 +3,7 @@
 import multiprocessing
 import re
 import subprocess
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -72,6 +73,11 @@ def test_every_kernel_compiles_cleanly(kernels, architecture, tmp_path):
             assembly = subprocess.run(command, check=True, capture_output=True, text=True).stdout
             wanted = ["HGMMA", "UTMALDG"] if name.startswith("Sm90") else ["HMMA", "LDGSTS", "LDSM"]
             assert [instruction for instruction in wanted if instruction not in assembly] == [], name
+            if name.startswith("Sm90") and "YIELD" in assembly:  # a warp may be split, and one lane releases for all
+                consumer = assembly[assembly.index("USETMAXREG.TRY_ALLOC") : assembly.index("USETMAXREG.DEALLOC")]
+                order = re.findall(r"TRYWAIT|WARPSYNC|BRA.DIV|BAR.SYNC|WARPGROUP|SYNCS.ARRIVE", consumer)
+                assert "TRYWAIT" in order, name
+                assert ("TRYWAIT", "SYNCS.ARRIVE") not in pairwise(order), name
             if name.startswith("Sm90") and "LDGSTS" in assembly:  # wgmma sees what cp.async wrote only after a fence
                 after_copies = assembly[assembly.rindex("LDGSTS") :]
                 assert re.search(r"DEPBAR|FENCE.VIEW.ASYNC|SYNCS.ARRIVE", after_copies)[0] == "DEPBAR", name

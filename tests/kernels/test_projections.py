@@ -121,6 +121,16 @@ def test_many_waves_repeat_bit_for_bit(gpu, format, monkeypatch):
         assert_identical(case.run(), first)
 
 
+@formats
+def test_ragged_tiles_followed_by_idle_ones(gpu, format):
+    """gpt-oss on a short batch: an odd number of tiles across, and experts that end anywhere in a tile."""
+    case = make(gpu, BF16, tokens=1500, hidden=2880, inner=2880, experts=32, k=4, **KINDS["gpt-oss"])
+    case.pack(format).adapt()
+    for _ in range(20):
+        case.index = (torch.randn(1500, 32, device=gpu) + torch.randn(32, device=gpu)).topk(4).indices
+        assert_identical(case.run(), case.run())
+
+
 def test_lora_costs_no_gradient_of_a_frozen_weight():
     with dry_run("sm90") as gpu:
         lora(make("cpu", BF16)).run()
