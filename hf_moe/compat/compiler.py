@@ -31,6 +31,13 @@ def allocator(examples: Sequence[Tensor | None], device: torch.device) -> Callab
     return allocate
 
 
+def unowned(tensor: Tensor) -> Tensor:
+    """A view that does not keep the tensor's memory from being given out again."""
+    storage = tensor.untyped_storage()
+    alias = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), tensor.device, storage.nbytes())
+    return tensor.new_empty(0).set_(alias, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
 def let_vary(tensor: Tensor, axes: list[int]) -> None:
     """Have these sizes traced as symbols, wherever the code allows that."""
     torch._dynamo.maybe_mark_dynamic(tensor, axes)

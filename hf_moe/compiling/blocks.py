@@ -12,6 +12,7 @@ from transformers import Cache
 
 from hf_moe.compat.autograd import saved_tensors_are_hooked
 from hf_moe.compat.compiler import flatten, inductor, let_vary
+from hf_moe.compiling.dataflow import backward_reads_experts
 from hf_moe.compiling.replay import Checkpointed
 from hf_moe.sites import Blocks, Site
 from hf_moe.sites.blocks import run_block
@@ -89,7 +90,8 @@ class CompiledBlocks(Blocks):
                 let_vary(tensor, [axis for axis, size in enumerate(tensor.shape) if size in sizes])
 
     def _backend(self, graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
-        self.functions.append(checkpointed := Checkpointed(inductor(graph, examples)))
+        reads = backward_reads_experts(graph)
+        self.functions.append(checkpointed := Checkpointed(inductor(graph, examples), reads))
         return lambda *inputs: self._call(checkpointed, *inputs)
 
 

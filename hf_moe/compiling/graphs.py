@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_moe.compat.compiler import unowned
+
 
 def layout(value: Any) -> Any:
     """All that a graph fixes of an input."""
@@ -30,9 +32,6 @@ class Slots:
                 tensor.copy_(value)
             else:
                 memory.copy_(value.as_strided(memory.shape, (1,)))
-
-    def copies(self) -> list[Tensor]:
-        return [tensor.clone() for tensor in self.tensors]
 
 
 def _memory(tensor: Tensor) -> Tensor | None:
@@ -69,6 +68,19 @@ def capture(function: Callable[[], object], device: torch.device, pool: Any = No
         finally:
             graph.capture_end()
     return graph
+
+
+class Transient:
+    """A graph whose results are copied out at once. Other graphs of its pool may then use their memory."""
+
+    def __init__(self, function: Callable[[], Sequence[Any]], device: torch.device, pool: Any) -> None:
+        results: list[Any] = []
+        self._graph = capture(lambda: results.extend(function()), device, pool)
+        self._results = [unowned(r) if isinstance(r, Tensor) and r.is_cuda else r for r in results]
+
+    def __call__(self) -> list[Any]:
+        self._graph.replay()
+        return [result.clone() if isinstance(result, Tensor) else result for result in self._results]
 
 
 _stream = cache(torch.cuda.Stream)

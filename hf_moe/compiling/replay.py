@@ -1,7 +1,7 @@
 """Checkpointing of a compiled block by two CUDA graphs: its forward pass, and that again with its backward pass.
 
 This sits below torch.compile's guards, so whatever changes the computation brings another function and other graphs.
-Nothing outlasts a graph but its results, so all blocks share one pool of memory and one set of slots.
+Nothing in a graph's memory outlasts its call, so all blocks share one pool of memory and one set of slots.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from hf_moe.compat.autograd import times_changed
-from hf_moe.compiling.graphs import Slots, capture, layout, side_stream
+from hf_moe.compiling.graphs import Slots, Transient, layout, side_stream
+from hf_moe.kernels.ops.recomputation import output_wanted
 
 MOST_SHAPES = 8
-"""For which a function keeps graphs. Each holds a block's inputs, outputs and gradients."""
+"""For which a function keeps graphs. Each holds a block's inputs, and the gradients of its outputs."""
 
 
 class Checkpointed:
@@ -25,8 +26,8 @@ class Checkpointed:
     checkpointed. The others are, `always` or only `if_replayed`.
     """
 
-    def __init__(self, function: Callable[..., Sequence[Any]]) -> None:
-        self.function = function
+    def __init__(self, function: Callable[..., Sequence[Any]], backward_reads_experts: bool) -> None:
+        self.function, self._eager = function, _Eager(function, backward_reads_experts)
         self.shapes: dict[tuple, _Graphs] = {}
         self._seen: set[tuple] = set()
 
@@ -34,7 +35,7 @@ class Checkpointed:
         return self.function(*inputs)
 
     def always(self, *inputs: Any) -> Sequence[Any]:
-        return _Recompute.apply(self._replay(inputs) or _Eager(self.function), *inputs)
+        return _Recompute.apply(self._replay(inputs) or self._eager, *inputs)
 
     def if_replayed(self, *inputs: Any) -> Sequence[Any]:
         replay = self._replay(inputs)
@@ -51,13 +52,13 @@ class Checkpointed:
                 self._seen.add(key)
                 return None
             pool = next((other.pool for other in self.shapes.values() if other.device == _device(inputs)), None)
-            graphs = self.shapes[shape] = _Graphs(self.function, inputs, pool)
+            graphs = self.shapes[shape] = _Graphs(self._eager, inputs, pool)
         return graphs.of(block, inputs) if graphs.pure else None
 
 
 class _Eager:
-    def __init__(self, function: Callable[..., Sequence[Any]]) -> None:
-        self._function = function
+    def __init__(self, function: Callable[..., Sequence[Any]], backward_reads_experts: bool) -> None:
+        self._function, self._backward_reads_experts = function, backward_reads_experts
 
     def forward(self, inputs: Sequence[Any]) -> tuple[list[Any], list[bool]]:
         """The outputs, and which of them are differentiable."""
@@ -66,7 +67,8 @@ class _Eager:
 
     def backward(self, inputs: Sequence[Any], d_outputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """From the gradients of the differentiable outputs to those of the differentiable inputs."""
-        leaves, outputs = ([*filter(_differentiable, values)] for values in self._run(inputs))
+        with output_wanted(self._backward_reads_experts):
+            leaves, outputs = ([*filter(_differentiable, values)] for values in self._run(inputs))
         return torch.autograd.grad(outputs, leaves, d_outputs, materialize_grads=True)
 
     def _run(self, inputs: Sequence[Any]) -> tuple[list[Any], Sequence[Any]]:
@@ -78,8 +80,8 @@ class _Eager:
 class _Graphs:
     """The slots for inputs of one shape, and the graphs of each block that has been given such."""
 
-    def __init__(self, function: Callable[..., Sequence[Any]], inputs: Sequence[Any], pool: Any) -> None:
-        self.eager, self.device, self.pool = _Eager(function), _device(inputs), pool or torch.cuda.graph_pool_handle()
+    def __init__(self, eager: _Eager, inputs: Sequence[Any], pool: Any) -> None:
+        self.eager, self.device, self.pool = eager, _device(inputs), pool or torch.cuda.graph_pool_handle()
         self.blocks: dict[tuple[int, ...], _Replay] = {}
         self.inputs = Slots(_varying(inputs))
         for slot, value in zip(self.inputs.tensors, _varying(inputs), strict=True):
@@ -89,10 +91,9 @@ class _Graphs:
         with side_stream(self.device), torch.random.fork_rng([self.device]):
             outputs, self.differentiable = self.eager.forward(self.slotted(inputs))
             d_outputs = [torch.zeros_like(o) for o, wanted in zip(outputs, self.differentiable, strict=True) if wanted]
-            d_inputs = self.eager.backward(self.slotted(inputs), d_outputs)
+            self.eager.backward(self.slotted(inputs), d_outputs)
         self.pure = [*map(times_changed, self.inputs.tensors)] == filled  # a change to a buffer would stay in its slot
-        self.outputs, self.d_outputs, self.d_inputs = Slots(_tensors(outputs)), Slots(d_outputs), Slots(d_inputs)
-        self.constants = [_TENSOR if isinstance(output, Tensor) else output for output in outputs]
+        self.d_outputs = Slots(d_outputs)
 
     def slotted(self, inputs: Sequence[Any]) -> list[Any]:
         slots = iter(self.inputs.tensors)
@@ -106,27 +107,19 @@ class _Graphs:
 
 class _Replay(_Eager):
     def __init__(self, graphs: _Graphs, inputs: Sequence[Any]) -> None:
-        def forward() -> None:
-            graphs.outputs.fill(_tensors(graphs.eager.forward(inputs)[0]))
-
-        def backward() -> None:
-            graphs.d_inputs.fill(graphs.eager.backward(inputs, graphs.d_outputs.tensors))
-
+        eager, where = graphs.eager, (graphs.device, graphs.pool)
         self._graphs = graphs
-        self._forward, self._backward = (capture(step, graphs.device, graphs.pool) for step in (forward, backward))
+        self._forward = Transient(lambda: eager.forward(inputs)[0], *where)
+        self._backward = Transient(lambda: eager.backward(inputs, graphs.d_outputs.tensors), *where)
 
     def forward(self, inputs: Sequence[Any]) -> tuple[list[Any], list[bool]]:
-        graphs = self._graphs
-        graphs.inputs.fill(_varying(inputs))
-        self._forward.replay()
-        copies = iter(graphs.outputs.copies())
-        return [next(copies) if value is _TENSOR else value for value in graphs.constants], graphs.differentiable
+        self._graphs.inputs.fill(_varying(inputs))
+        return self._forward(), self._graphs.differentiable
 
     def backward(self, inputs: Sequence[Any], d_outputs: Sequence[Tensor]) -> Sequence[Tensor]:
         self._graphs.inputs.fill(_varying(inputs))
         self._graphs.d_outputs.fill(d_outputs)
-        self._backward.replay()
-        return self._graphs.d_inputs.copies()
+        return self._backward()
 
 
 class _Recompute(torch.autograd.Function):

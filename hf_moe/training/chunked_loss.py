@@ -16,7 +16,6 @@ from hf_moe.compat.compiler import let_vary
 LEAST_CHUNK = 2**24
 """Logits. No more than this many are simply computed."""
 CHUNKS = 8
-_LEAST_COMPILED_ROWS = 512  # fewer gain less than compiling costs
 
 Step = Callable[[Tensor], Tensor]
 
@@ -34,6 +33,10 @@ class Head(NamedTuple):
     def operands(self) -> tuple[Any, ...]:
         return self[:3]
 
+    @property
+    def trains(self) -> bool:
+        return any(operand is not None and operand.requires_grad for operand in self.operands)
+
 
 def cross_entropy(head: Head, steps: tuple[Step, ...], target: Tensor, ignore_index: int, reduction: str) -> Tensor:
     """That of the head's results, once they have taken the elementwise `steps`."""
@@ -44,13 +47,12 @@ def cross_entropy(head: Head, steps: tuple[Step, ...], target: Tensor, ignore_in
     if spare := -classes % 8:  # cuBLAS's fast kernels need each row of logits to start on 16 bytes
         weight = functional.pad(weight, (0, 0, 0, spare))
         bias = None if bias is None else functional.pad(bias, (0, spare))
-    compiled = head.compiled and rows >= _LEAST_COMPILED_ROWS
-    losses = partial(_compiled_losses if compiled else _losses, steps, classes, ignore_index)
-    chunks, operands = _Chunks(losses, target, rows, classes, compiled), (x.flatten(0, -2), weight, bias)
+    chunks = _Chunks(rows, steps, classes, target, ignore_index, head.compiled)
+    operands = x.flatten(0, -2), weight, bias
     if reduction == "none":
         return chunks.recomputed(*operands)
     # float16's gradients need the loss's scale to stay in range, and hooks would offload each chunk's logits.
-    if weight.dtype == torch.float16 or saved_tensors_are_hooked():
+    if weight.dtype == torch.float16 or saved_tensors_are_hooked() or not head.trains:
         total = chunks.recomputed(*operands).sum()
     else:
         total = _SumWithGradients.apply(chunks, head.parameter, *operands)
@@ -58,17 +60,24 @@ def cross_entropy(head: Head, steps: tuple[Step, ...], target: Tensor, ignore_in
 
 
 class _Chunks(NamedTuple):
-    losses: Callable[[Tensor, Tensor], Tensor]
-    target: Tensor
     rows: int
+    steps: tuple[Step, ...]
     classes: int
+    target: Tensor
+    ignore_index: int
     compiled: bool
+
+    def losses(self, logits: Tensor, target: Tensor) -> Tensor:
+        for rows in (logits, target) if self.compiled else ():  # once for chunks of all lengths
+            let_vary(rows, [0])
+        losses = _compile(_losses) if self.compiled else _losses
+        return losses(self.steps, self.classes, self.ignore_index, logits, target)
 
     def recomputed(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """Each row's loss, for which backward computes the logits again."""
 
         def losses(part: Tensor, target: Tensor) -> Tensor:
-            return self.losses(_linear(part, weight, bias), target)
+            return self.losses(linear(part, weight, bias), target)
 
         recompute = partial(checkpoint, losses, use_reentrant=False, preserve_rng_state=False)
         return torch.cat([*map(recompute, x.split(self.rows), self.target.split(self.rows))])
@@ -78,7 +87,7 @@ class _Chunks(NamedTuple):
         (dx, d_weight, d_bias), sums = gradients, []
         for first in range(0, len(x), self.rows):
             chunk = slice(first, first + self.rows)
-            total, slopes = self._with_slopes(_linear(x[chunk], weight, bias), self.target[chunk])
+            total, slopes = self._with_slopes(linear(x[chunk], weight, bias), self.target[chunk])
             sums.append(total)
             if dx is not None:
                 torch.mm(slopes, weight, out=dx[chunk])
@@ -124,7 +133,7 @@ class _SumWithGradients(torch.autograd.Function):
         return None, d_weight, dx, None, d_bias
 
 
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """In the dtype that the head chose, although the loss may be taken under another autocast."""
     with torch.autocast(x.device.type, enabled=False):
         return functional.linear(x, weight, bias)
@@ -140,13 +149,6 @@ def _losses(steps: tuple[Step, ...], classes: int, ignore_index: int, logits: Te
     for step in steps:
         logits = step(logits)
     return functional.cross_entropy(logits, target, ignore_index=ignore_index, reduction="none")
-
-
-def _compiled_losses(*arguments: Any) -> Tensor:
-    """`_losses`, compiled once for chunks of all lengths."""
-    for rows in arguments[-2:]:
-        let_vary(rows, [0])
-    return _compile(_losses)(*arguments)
 
 
 _compile: Callable[[Callable[..., Tensor]], Callable[..., Tensor]] = cache(torch.compile)

@@ -48,7 +48,7 @@ class _Logits:
     def __init__(self, head: Head) -> None:
         self.head = head
         self.parent: _Logits | None = None
-        self.compute: Callable[..., Tensor] = functional.linear
+        self.compute: Callable[..., Tensor] = chunked_loss.linear
         self.steps: tuple[Step, ...] = ()
         self.empty = torch.empty((*head.x.shape[:-1], len(head.weight)), dtype=head.x.dtype, device="meta")
 
@@ -60,7 +60,7 @@ class _Logits:
 
     @cached_property
     def whole(self) -> Tensor:
-        with torch.enable_grad(), torch.autocast(self.head.x.device.type, enabled=False):
+        with torch.enable_grad():
             return self.compute(*self.head.operands) if self.parent is None else self.compute(self.parent.whole)
 
     def unread(self) -> bool:

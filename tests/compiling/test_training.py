@@ -201,9 +201,48 @@ def test_what_is_not_compiled_is_said():
 
 def test_the_fused_kernels_trace_with_adapters_and_packed_weights():
     launches = []
-    for model in pair("gpt_oss", "cpu", "mxfp4"):
+    for model in pair("gpt_oss", "cpu", "mxfp4", checkpointing=False):
         with dry_run("sm90") as gpu, torch.autocast("cpu", torch.bfloat16):
             results(model)
         launches.append(gpu.launched)
     assert launches[0] == launches[1] and "hf_moe_sm90_down_gradient" in launches[0]
     assert not counters["graph_break"]
+
+
+def after_experts(model, function):
+    for block in base_model_of(model).base_model.layers if function else ():
+        block.mlp.register_forward_hook(lambda _module, _inputs, y: function(y))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("name", "after", "runs"),
+    [
+        ("gpt2", None, 1),
+        ("gpt_oss", None, 1),
+        ("qwen3_moe", lambda y: 0.5 * y, 1),
+        ("qwen3_moe", lambda y: y * y, 2),
+        ("qwen3_moe", torch.tanh, 2),
+    ],
+)
+def test_recomputed_experts_finish_only_if_backward_reads_their_output(name, after, runs):
+    compiled = after_experts(pair(name, "cpu", "mxfp4" if name == "gpt_oss" else None)[0], after)
+    with dry_run("sm90") as gpu, torch.autocast("cpu", torch.bfloat16):
+        results(compiled)
+    layers = gpu.launched.count("hf_moe_sm90_down_gradient")
+    assert layers and gpu.launched.count("hf_moe_sm90_up") == 2 * layers
+    assert gpu.launched.count("hf_moe_gather") == (runs + 1) * layers  # the last is that of dx
+    assert not counters["graph_break"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("format", "after"), [(None, None), ("nf4", None), (None, torch.tanh)])
+def test_gradients_are_those_of_a_whole_recomputation(format, after, monkeypatch):
+    model, runs = pair("qwen3_moe", "cuda", format)[0], []
+    for verdict in (blocks.backward_reads_experts, lambda _: True):
+        monkeypatch.setattr(blocks, "backward_reads_experts", verdict)
+        compiled = after_experts(copy.deepcopy(model), after)
+        with torch.autocast("cuda", torch.bfloat16):
+            runs.append([results(compiled) for _ in range(3)])
+    for actual, expected in zip(*runs, strict=True):
+        assert_near(actual, expected, 1e-3)

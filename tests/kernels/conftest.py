@@ -31,7 +31,6 @@ def _on(name):
         if large:  # as large experts are run
             patch.setattr(tiles, "splits", lambda *_: 1)
             patch.setattr(tiles, "gathers", lambda *_: False)
-            patch.setattr(tiles, "gathers_x", lambda *_: False)
             patch.setattr(tiles, "decodes", lambda *_: False)
         patch.setattr(routine, "_remembered", {})
         yield "cuda"

@@ -101,17 +101,35 @@ def test_random_sizes(gpu, seed):
     )
 
 
+def use_tile(monkeypatch, tile):
+    def choose(backend, operation, gathered, packed, n, depth, parts):
+        return tile if tile in tiles.fitting(operation, packed) else tiles.PINGPONG_128
+
+    monkeypatch.setattr(tiles, "choose", choose)
+
+
 @kinds
 @pytest.mark.parametrize("gathered", [False, True])
 @pytest.mark.parametrize("tile", tiles.HOPPER, ids=str)
 @pytest.mark.parametrize("gpu", [pytest.param("sm90", marks=pytest.mark.gpu)], indirect=True)
 def test_every_hopper_tile_over_many_waves(gpu, tile, gathered, kind, monkeypatch):
-    def choose(backend, operation, gathered, packed, n, depth, parts):
-        return tile if tile in tiles.fitting(operation, packed) else tiles.PINGPONG_128
-
-    monkeypatch.setattr(tiles, "choose", choose)
+    use_tile(monkeypatch, tile)
     monkeypatch.setattr(tiles, "gathers", lambda *_: gathered)
     check(make(gpu, BF16, tokens=12345, hidden=584, inner=1096, experts=5, **kind), BF16)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
+@pytest.mark.parametrize("tile", tiles.HOPPER, ids=str)
+@pytest.mark.parametrize(
+    "gpu", [pytest.param(name, marks=pytest.mark.gpu) for name in ("sm90", "sm90-large")], indirect=True
+)
+def test_partial_tiles_of_whole_weights_gradients(gpu, tile, dtype, monkeypatch):
+    use_tile(monkeypatch, tile)
+    case = make(gpu, dtype, hidden=328, inner=200, bias=True)
+    expected = case.expected()
+    with torch.autocast(gpu, BF16):
+        assert_near(case.run(), expected, TOLERANCE[BF16])
 
 
 @pytest.mark.parametrize("form", ["trained", "adapted", "packed"])

@@ -60,14 +60,15 @@ def test_the_loss_is_the_stock_one_and_never_holds_all_logits(name, extra):
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("extra", [{}, {"num_items_in_batch": 200}], ids=str)
-def test_each_logit_is_computed_once(compiled, frozen, extra):
+def test_each_logit_is_computed_once(compiled, frozen, extra, monkeypatch):
+    monkeypatch.setattr(chunked_loss, "_compile", lambda function: function)
     (ours, stock), products = models("granitemoe", logits_scaling=3.0), []
     for model in (ours, stock):
         model.lm_head.requires_grad_(not frozen)
     logits.use_lazy_logits(ours.lm_head, compiled)
-    linear = chunked_loss._linear
+    linear = chunked_loss.linear
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(chunked_loss, "_linear", lambda x, *rest: products.append(len(x)) or linear(x, *rest))
+        patch.setattr(chunked_loss, "linear", lambda x, *rest: products.append(len(x)) or linear(x, *rest))
         actual = gradients(ours, 3 * ours(IDS, labels=LABELS, **extra).loss)
     assert sum(products) == IDS.numel()
     assert_near(actual, gradients(stock, 3 * stock(IDS, labels=LABELS, **extra).loss), 1e-5)
@@ -77,7 +78,6 @@ def test_the_loss_and_its_scaling_compile_once_each_for_all_lengths(device, monk
     torch.compiler.reset()
     counter = CompileCounterWithBackend("inductor" if device == "cuda" else "aot_eager")
     monkeypatch.setattr(chunked_loss, "_compile", partial(torch.compile, backend=counter, fullgraph=True))
-    monkeypatch.setattr(chunked_loss, "_LEAST_COMPILED_ROWS", 1)
     stock = torch.nn.Linear(16, VOCABULARY, device=device)
     logits.use_lazy_logits(ours := copy.deepcopy(stock), True)
 

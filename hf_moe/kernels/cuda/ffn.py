@@ -32,7 +32,7 @@ def forward(
     index: Buffer,
     weights: Buffer,
     parts: list[Any],
-    out: Buffer,
+    out: Buffer | None,
     flat_plan: Buffer | None,
     h: Buffer | None,
     x_narrow: Buffer | None,
@@ -40,8 +40,8 @@ def forward(
     up_expanded: Buffer | None,
     down_expanded: Buffer | None,
 ) -> Launches:
-    """Fills `out`, and for backward those that follow it: the plan, the pre-activation, x Aᵀ of each adapter, and each
-    packed weight in 16 bits."""
+    """Fills those results that are given: `out`, and for backward the plan, the pre-activation, x Aᵀ of each adapter,
+    and each packed weight in 16 bits."""
     up, down, size = Parts(*parts[:5]), Parts(*parts[5:]), index.size
     num_experts = count_experts(parts)
     if flat_plan is None:
@@ -51,14 +51,15 @@ def forward(
 
     yield from routing.rank("Sort", index, weights, flat_plan, num_experts)
     yield from layer.compact_factors()
-    x_rows = yield from layer.rows_of_x(x, y)  # a copy lies where the results will, and serves before them
+    x_rows = yield from layer.rows_of(x, True, y)  # a copy lies where the results will, and serves before them
     lora = yield from layer.lora(x_rows, layer.up_factors, x_narrow)
     weight = yield from layer.readable(up.weight, up_expanded)
     yield from layer.gemms.up(x_rows, weight, up.bias, lora, settings.formula, a, h)
     lora = yield from layer.lora(a, layer.down_factors, a_narrow)
-    weight = yield from layer.readable(down.weight, down_expanded)
-    yield from layer.gemms.linear(a, weight, y, down.bias, lora)
-    yield from rows.gather(y, layer.plan.rows, weights, settings.top_k, out)
+    if out is not None:
+        weight = yield from layer.readable(down.weight, down_expanded)
+        yield from layer.gemms.linear(a, weight, y, down.bias, lora)
+        yield from rows.gather(y, layer.plan.rows, weights, settings.top_k, out)
 
 
 def backward(
@@ -87,8 +88,8 @@ def backward(
     scaled: Any = None if d_down.stored is None and d_down.a is None else layer.new_rows(down.weight.mT.out_features)
 
     yield from layer.compact_factors()
-    dy_rows = yield from layer.rows_of(dy)
-    x_rows = Tokens(x) if d_up.stored is None else (yield from layer.rows_of_x(x))
+    dy_rows = yield from layer.rows_of(dy, False)
+    x_rows = Tokens(x) if d_up.stored is None else (yield from layer.rows_of(x, True))
     if d_down.b is not None:
         yield from rows.scale(a_narrow, plan, a_narrow := a_narrow.new(*a_narrow.shape))
     lora: Any = yield from layer.lora(dy_rows, layer.down_factors[::-1])
@@ -155,19 +156,15 @@ class _Layer:
     def compact_factors(self) -> Launches:
         return projections.compact(self.up_factors + self.down_factors, self._settings.dtype)
 
-    def rows_of(self, tokens: Buffer, room: Buffer | None = None) -> Making[Rows]:
-        """The tokens as the GEMMs should take them: as they are, or copied to their sorted rows."""
-        if not self._decodes and tiles.gathers(self._settings.backend, self._wide):
+    def rows_of(self, tokens: Buffer, is_x: bool, room: Buffer | None = None) -> Making[Rows]:
+        """The tokens as the GEMMs should take them: as they are, or copied to their sorted rows, which also casts."""
+        backend, hidden = self._settings.backend, tokens.shape[1]
+        ready = tokens.dtype == self._settings.dtype and not self._decodes
+        if ready and tiles.gathers(backend, self._wide, hidden, is_x):
             return Tokens(tokens)
-        room = self.new_rows(tokens.shape[1]) if room is None else room
+        room = self.new_rows(hidden) if room is None else room
         yield from rows.scatter(tokens, self.plan.rows, self._settings.top_k, room)
         return room
-
-    def rows_of_x(self, x: Buffer, room: Buffer | None = None) -> Making[Rows]:
-        """A copy is spared more often, unless it would serve as the cast too."""
-        if not self._decodes and x.dtype == self._settings.dtype and tiles.gathers_x(self._wide, x.shape[1]):
-            return Tokens(x)
-        return (yield from self.rows_of(x, room))
 
     def readable(self, weight: Weight, room: Buffer | None = None) -> Making[Weight]:
         """The weight as the next GEMM should take it. Those that are expanded take turns in one room, by default."""

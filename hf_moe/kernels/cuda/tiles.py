@@ -21,17 +21,13 @@ COOPERATIVE_256, PINGPONG_192, PINGPONG_128 = HOPPER = (Tile(1, 4), Tile(2, 3), 
 THIN = Tile(2, 1)
 
 
-def gathers(backend: str, wide: int) -> bool:
-    """Whether GEMMs should gather their rows, for experts whose up-projection is this wide, or have them copied first.
+def gathers(backend: str, wide: int, hidden: int, is_x: bool) -> bool:
+    """Whether GEMMs should gather x or dy, for an up-projection (`wide`, `hidden`), or have it copied first.
 
     On Hopper a gathering GEMM takes 10 to 30% longer than one fed by TMA, so the copy pays unless the GEMM is brief.
+    Those of x can take the widest tile, which on long sums loses least.
     """
-    return backend == "sm80" or wide < 1024
-
-
-def gathers_x(wide: int, hidden: int) -> bool:
-    """Whether they should gather x all the same. Its GEMMs can take the widest tile, which on long sums loses least."""
-    return wide <= min(hidden, 2048)
+    return backend == "sm80" or wide < 1024 or (is_x and wide <= min(hidden, 2048))
 
 
 def decodes(backend: str, rows: int, num_experts: int) -> bool:

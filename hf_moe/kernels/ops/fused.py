@@ -13,7 +13,7 @@ from torch import Tensor
 from hf_moe.kernels.cuda import ffn, gemm, routing, tiles
 from hf_moe.kernels.cuda.ffn import Settings
 from hf_moe.kernels.cuda.projections import count_experts, padded_rank
-from hf_moe.kernels.ops import expansions
+from hf_moe.kernels.ops import expansions, recomputation
 from hf_moe.kernels.ops.autograd import opaque, present, refuse_second_derivative
 from hf_moe.kernels.runtime.routine import Routine, remembered
 from hf_moe.kernels.types import Packed
@@ -130,12 +130,16 @@ def _readable(tensors: Sequence[Any], dtype: torch.dtype) -> list[Any]:
 
 
 def _forward_routine(
-    settings: Settings, tensors: Sequence[Any], saves: bool, expanded: Sequence[Tensor | None] = (None, None)
+    settings: Settings,
+    tensors: Sequence[Any],
+    saves: bool,
+    expanded: Sequence[Tensor | None] = (None, None),
+    finishes: bool = True,
 ) -> Routine:
     x, index, weights, *parts = examples = _readable(_blank(tensors), settings.dtype)
     arguments = settings, _gatherable(x, parts, settings), index, weights, parts
-    results = [*_empty_results(examples, saves, settings.dtype), *expanded]
-    return Routine(tensors[0].device, ffn.forward, arguments, results)
+    y, *kept = _empty_results(examples, saves, settings.dtype)
+    return Routine(tensors[0].device, ffn.forward, arguments, [y if finishes else None, *kept, *expanded])
 
 
 def _run(routine: Routine, tensors: Sequence[Tensor | None]) -> list[Tensor]:
@@ -162,7 +166,8 @@ def _backward_routine(
 def _gatherable(tokens: Tensor, parts: Sequence[Any], settings: Settings) -> Tensor:
     """The copy to sorted rows casts on its way, but a GEMM that gathers cannot."""
     adapted = parts[_UP_A] is not None or parts[_DOWN_A] is not None
-    return tokens.to(settings.dtype) if adapted or tiles.gathers(settings.backend, parts[_UP].shape[1]) else tokens
+    gathered = tiles.gathers(settings.backend, parts[_UP].shape[1], tokens.shape[1], False)
+    return tokens.to(settings.dtype) if adapted or gathered else tokens
 
 
 def _empty_results(tensors: Sequence[Any], saves: bool, dtype: torch.dtype) -> list[Tensor | None]:
@@ -170,8 +175,8 @@ def _empty_results(tensors: Sequence[Any], saves: bool, dtype: torch.dtype) -> l
     x, index, _, *parts = tensors
     if not saves:
         return [torch.empty_like(x), None, None, None, None]
-    up, down, factors, size = parts[_UP], parts[_DOWN], (parts[_UP_A], parts[_DOWN_A]), index.numel()
-    inner = down.shape[2] * (2 if down.dtype == torch.uint8 else 1)
+    up, factors, size = parts[_UP], (parts[_UP_A], parts[_DOWN_A]), index.numel()
+    inner = Packed(*parts[_DOWN : _DOWN + 2]).shape[2]
     h = x.new_empty((size, gemm.saved_width(inner, up.shape[1] // inner)), dtype=dtype)
     narrow = [None if a is None else h.new_empty((size, padded_rank(a.shape[1]))) for a in factors]
     return [torch.empty_like(x), routing.empty_plan(index, count_experts(parts)), h, *narrow]
@@ -211,8 +216,10 @@ def _launch_forward(
     down_scale: float,
 ) -> list[Tensor]:
     settings = Settings(formula, dtype, backend, top_k, up_scale, down_scale)
-    routine = remembered((ffn.forward, settings, saves), tensors, partial(_forward_routine, settings, tensors, saves))
-    return _run(routine, tensors)
+    finishes = not saves or recomputation.wants_output()
+    plan = partial(_forward_routine, settings, tensors, saves, finishes=finishes)
+    results = _run(remembered((ffn.forward, settings, saves, finishes), tensors, plan), tensors)
+    return results if finishes else [torch.empty_like(present(tensors)[0]), *results]
 
 
 def _launch_backward(

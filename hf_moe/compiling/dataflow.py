@@ -1,0 +1,43 @@
+"""Whether a block's backward pass depends on what its experts put out.
+
+Most blocks only add that to their result. When they are recomputed, the experts can stop before their down-projection.
+"""
+
+import operator
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, fx
+from torch.nn import functional
+
+# Their derivatives need no operand's values. Methods stand by name.
+_LINEAR = {operator.add, operator.getitem, functional.dropout, "contiguous", "reshape", "to", "view", "view_as"}
+
+
+def backward_reads_experts(graph: fx.GraphModule) -> bool:
+    """True wherever that is in doubt."""
+    calls = [*_experts_in(graph)]
+    return not calls or not all(map(_only_passed_on, calls))
+
+
+def _experts_in(module: fx.GraphModule) -> Iterator[fx.Node]:
+    """The calls of the fused experts, and of each subgraph that holds one."""
+    yield from module.graph.find_nodes(op="call_function", target=torch.ops.hf_moe.ffn.default)
+    for name, inner in module.named_children():
+        if isinstance(inner, fx.GraphModule) and (within := [*_experts_in(inner)]):
+            yield from within
+            yield from (call for handle in module.graph.find_nodes(op="get_attr", target=name) for call in handle.users)
+
+
+def _only_passed_on(node: fx.Node) -> bool:
+    readers = [user for user in node.users if user.op != "output" and user.target != "size"]
+    return all(_is_linear(reader) and _only_passed_on(reader) for reader in readers)
+
+
+def _is_linear(node: fx.Node) -> bool:
+    scales = node.target is operator.mul and not all(map(_is_tensor, node.args))
+    return scales or node.target in _LINEAR
+
+
+def _is_tensor(argument: object) -> bool:
+    return isinstance(argument, fx.Node) and isinstance(argument.meta["example_value"], Tensor)
