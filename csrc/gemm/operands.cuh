@@ -30,7 +30,7 @@ struct GemmParams {
   PackedMatrix packed;                    // in place of b
   const int *offsets, *busiest, *tokens;  // the plan
   const float* weights;                   // each row's routing weight
-  const void* bias;
+  void* bias;
   uint4* saved;
   float* dots;
   int experts, rows, n;

@@ -27,6 +27,7 @@ template <int M_BOXES_, int N_BOXES_, bool GATHERS_, class Packing_, int LORA_SL
   static constexpr bool LEAVES = true, GATHERS = GATHERS_, PACKED = !SAME<Packing_, Unpacked>;
   static constexpr int A_BOXES = PACKED ? 2 * M_BOXES : 2;
   using Packing = Packing_;
+  using BiasGradient = void;
 
   static Box output_box(Box box, int) { return box; }
 };
@@ -240,9 +241,11 @@ struct DownGradient : RowProduct<T, Loop, TRANSPOSED> {
 };
 
 // out[0][e] = a^T b over expert e's rows: (m, n), or (n, m) if FLIPPED. An expert with no rows gets zeros. The gathered
-// operand is always A, so TMA brings the wide side of the tile.
-template <class T, class Loop, class Out, bool FLIPPED> struct WeightGradient : Loop {
+// operand is always A, so TMA brings the wide side of the tile. Given a type for it, Hopper also fills bias[e] with the
+// sum of those rows of b.
+template <class T, class Loop, class Out, bool FLIPPED, class BiasOut = void> struct WeightGradient : Loop {
   using Number = T;
+  using BiasGradient = BiasOut;
   static constexpr bool A_TRANSPOSED = true, B_TRANSPOSED = true, LEAVES = !SAME<Out, float>;
   static constexpr int COLUMNS = Loop::N_BOXES * BOX, OUTPUTS = sizeof(Out) / 2;  // float32 fills two boxes
   template <int WIDTH> using Schedule = WeightSchedule<WIDTH>;

@@ -8,6 +8,7 @@
 // Blocks that decode packed weights share nothing, and each goes at its own pace.
 #pragma once
 #include "gemm/sm90_port.cuh"
+#include "gemm/sm90_sums.cuh"
 
 template <class Op> struct Sm90 {
   using Params = GemmParams;
@@ -16,6 +17,7 @@ template <class Op> struct Sm90 {
   static constexpr int THREADS = 384, BLOCKS_PER_SM = 1;
   static constexpr bool PINGPONG = Op::M_BOXES == Op::A_BOXES;
   static constexpr bool DEFERS = !PINGPONG && Op::M_BOXES == 1 && Op::LEAVES;  // two boxes of A leave no registers
+  static constexpr bool SUMS_B = !SAME<typename Op::BiasGradient, void>;
   static constexpr int TURN_SYNC = Port::SYNC + 2;  // the first of two named barriers, one for each consumer
 
   static void release(Barrier empty) {
@@ -24,8 +26,8 @@ template <class Op> struct Sm90 {
   }
 
   // Starts the products of a stage's first `slices`, and returns when those of the stage before are done.
-  template <bool B_TRANSPOSED, int M_BOXES>
-  static void multiply(Accumulator (&sums)[M_BOXES][Op::N_BOXES], const Stages& pipeline, int group, int slices) {
+  template <bool B_TRANSPOSED, int M_BOXES, class Columns>
+  static void multiply(Sums<M_BOXES, Op>& sums, Columns& columns, const Stages& pipeline, int group, int slices) {
     pipeline.full().wait(pipeline.phase);
     if (Op::PACKED) fence_async_proxy();  // see decode_tile
     wgmma_begin();
@@ -36,13 +38,14 @@ template <class Op> struct Sm90 {
         wgmma<typename Op::Number, Op::A_TRANSPOSED, B_TRANSPOSED>(
             sums[i], describe<Op::A_TRANSPOSED>(pipeline.a(PINGPONG ? i : group * Op::M_BOXES + i), slice),
             describe<B_TRANSPOSED>(pipeline.b(0), slice));
+    columns.add(pipeline);
     wgmma_commit();
     wgmma_wait<1>();
   }
 
   // Makes the first M_BOXES boxes of A, of those that this warpgroup holds, into results. Rows past an expert's end
   // thus cost no products. `meanwhile` runs in the shadow of the last ones.
-  template <int M_BOXES, class Meanwhile>
+  template <int M_BOXES, class Columns = NoSums, class Meanwhile>
   static void make_tile(const Params& p, const Tile& tile, Stages& pipeline, Port& port, Results<Op, 1>& earlier,
                         Meanwhile meanwhile) {
     const int group = port.group;
@@ -50,10 +53,11 @@ template <class Op> struct Sm90 {
     // wgmma could ignore what these hold at first, but the compiler would not know, and would never free them.
     Accumulator sums[M_BOXES][Op::N_BOXES] = {};
     pin(sums);
+    Columns columns(tile);
     Barrier previous;
     if (PINGPONG) sync_threads(TURN_SYNC + group, 256);
     for (int step = 0, steps = tile.steps(); step < steps; ++step, pipeline.advance()) {
-      multiply<Op::B_TRANSPOSED>(sums, pipeline, group, SLICES);
+      multiply<Op::B_TRANSPOSED>(sums, columns, pipeline, group, SLICES);
       if (step > 0) release(previous);
       previous = pipeline.empty();
       if (DEFERS && step < earlier.BOXES && earlier.tile)
@@ -61,7 +65,7 @@ template <class Op> struct Sm90 {
     }
 #pragma unroll
     for (int step = 0; step < Op::LORA_STEPS; ++step, pipeline.advance()) {
-      multiply<true>(sums, pipeline, group, min(SLICES, Op::LORA_SLICES - step * SLICES));
+      multiply<true>(sums, columns, pipeline, group, min(SLICES, Op::LORA_SLICES - step * SLICES));
       release(previous);
       previous = pipeline.empty();
     }
@@ -69,6 +73,7 @@ template <class Op> struct Sm90 {
     wgmma_wait<0>();
     release(previous);
     pin(sums);
+    columns.store(p, tile);
     if constexpr (DEFERS) {
       earlier.tile = tile;
       op.epilogue(p, sums, earlier, port);
@@ -95,7 +100,9 @@ template <class Op> struct Sm90 {
 
     for (Tile tile = own_next(group == 1), next; tile; tile = next) {
       const auto meanwhile = [&] { PINGPONG ? pass_turn() : void(next = own_next(true)); };
-      if (Op::M_BOXES == 2 && tile.boxes(2) == 2) {
+      if (SUMS_B && ColumnSums<Op>::fall_to(tile)) {
+        if constexpr (SUMS_B) make_tile<Op::M_BOXES, ColumnSums<Op>>(p, tile, pipeline, port, earlier, meanwhile);
+      } else if (Op::M_BOXES == 2 && tile.boxes(2) == 2) {
         make_tile<Op::M_BOXES>(p, tile, pipeline, port, earlier, meanwhile);
       } else if (PINGPONG || tile.boxes(1)) {
         make_tile<1>(p, tile, pipeline, port, earlier, meanwhile);
@@ -120,6 +127,7 @@ template <class Op> struct Sm90 {
       pipeline.empty().init((Op::PACKED ? 1 : 2) * (PINGPONG ? 4 : 8));  // blocks, times warps that read a stage
     }
     if (Op::INPUTS && threadIdx.x < 2) Port::loaded(threadIdx.x).init(1);
+    if constexpr (SUMS_B) ColumnSums<Op>::prepare();
     __syncthreads();
     publish_barriers_to_cluster();
     begin_beside(p.independent);

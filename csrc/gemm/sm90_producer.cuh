@@ -6,8 +6,8 @@
 #include "gemm/operations.cuh"
 #include "gemm/sm90_decoder.cuh"
 
-// Shared memory holds 28 boxes, then the barriers. Each consumer's port (sm90_port.cuh) has four boxes, or two if the
-// widest tile then gains a fourth stage, or more if it needs them. The stages take the rest.
+// Shared memory holds 28 boxes, then the barriers, then the ones of sm90_sums.cuh. Each consumer's port (sm90_port.cuh)
+// has four boxes, or two if the widest tile then gains a fourth stage, or more if it needs them. Stages take the rest.
 template <class Op> struct Pipeline {
   static constexpr int BARRIERS = 28 * BOX_BYTES, PORT_BARRIERS = BARRIERS + 112, NEEDED = Op::INPUTS + Op::OUTPUTS;
   static constexpr int STAGE_BOXES = Op::A_BOXES + Op::N_BOXES;

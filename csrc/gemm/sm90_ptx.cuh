@@ -132,6 +132,9 @@ template <bool TRANSPOSED> inline u64 describe(u32 address, int slice) {
   return u64(SWIZZLE_128B | NEXT_8_ROWS) << 32 | ((NEXT_BOX << 16) + start);
 }
 
+// An operand that is one unswizzled matrix of 8 x 8 over and over.
+inline u64 describe_uniform(u32 address) { return (address & 0x3ffff) / 16; }
+
 inline void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING> inline void wgmma_wait() {
@@ -179,4 +182,10 @@ inline void wgmma(Accumulator (&d)[N_BOXES], u64 a, u64 b) {
     WGMMA("256", BOX_0 ", " BOX_1 ", " BOX_2 ", " BOX_3, "%128, %129", "%130, %131", SUMS(d[0]), SUMS(d[1]),
           SUMS(d[2]), SUMS(d[3]));
   }
+}
+
+// The same for a transposed box of A and eight columns of B.
+template <class T> inline void wgmma_narrow(float (&d)[4], u64 a, u64 b) {
+  constexpr bool A_TRANSPOSED = true, B_TRANSPOSED = false;
+  WGMMA("8", "%0, %1, %2, %3", "%4, %5", "%6, %7", SUMS_4(d, 0));
 }

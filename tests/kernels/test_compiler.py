@@ -29,6 +29,7 @@ def kernels_of(architecture):
         if hopper:
             with torch.autocast("cpu", torch.float16):
                 make("cpu", torch.float32, 40, hidden=192, inner=1152, gated=False, bias=True).run()
+            make("cpu", torch.bfloat16, 40, hidden=384, inner=256, bias=True).run()
             make("cpu", torch.bfloat16, 40, activation=interleaved).pack("nf4").adapt().run()
             with torch.no_grad():
                 make("cpu", torch.bfloat16, 1).pack("fp8").forward()

@@ -119,17 +119,39 @@ def test_every_hopper_tile_over_many_waves(gpu, tile, gathered, kind, monkeypatc
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
+@pytest.mark.parametrize(("dtype", "hidden"), [(BF16, 328), (FP32, 328), (BF16, 384), (FP32, 384)], ids=str)
 @pytest.mark.parametrize("tile", tiles.HOPPER, ids=str)
 @pytest.mark.parametrize(
     "gpu", [pytest.param(name, marks=pytest.mark.gpu) for name in ("sm90", "sm90-large")], indirect=True
 )
-def test_partial_tiles_of_whole_weights_gradients(gpu, tile, dtype, monkeypatch):
+def test_partial_tiles_of_whole_weights_gradients(gpu, tile, dtype, hidden, monkeypatch):
     use_tile(monkeypatch, tile)
-    case = make(gpu, dtype, hidden=328, inner=200, bias=True)
+    case = make(gpu, dtype, hidden=hidden, inner=200, bias=True)
     expected = case.expected()
     with torch.autocast(gpu, BF16):
         assert_near(case.run(), expected, TOLERANCE[BF16])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "inner", "kind"),
+    [(BF16, 1096, {"gated": False}), (FP16, 1096, {}), (BF16, 40, {"gated": False})],
+    ids=["ungated", "float16", "thin"],
+)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_bias_sums_over_many_waves_and_an_empty_expert(gpu, dtype, inner, kind, transposed):
+    case = make(gpu, dtype, tokens=12345, hidden=640, inner=inner, experts=9, bias=True, **kind)
+    case.index[case.index == 4] = -1
+    check(case.transpose() if transposed else case, dtype)
+
+
+@pytest.mark.parametrize(
+    ("backend", "hidden", "frozen", "passes"),
+    [("sm90", 384, (), 1), ("sm90", 384, ("up",), 2), ("sm90", 256, (), 2), ("sm90", 448, (), 2), ("sm80", 384, (), 2)],
+)
+def test_a_bias_gradient_takes_a_pass_of_its_own_only_where_it_must(backend, hidden, frozen, passes):
+    with dry_run(backend) as gpu:
+        make("cpu", BF16, 40, hidden, bias=True).freeze(*frozen).run()
+    assert gpu.launched.count("hf_moe_sum_rows") == passes
 
 
 @pytest.mark.parametrize("form", ["trained", "adapted", "packed"])

@@ -112,11 +112,12 @@ def backward(
         weight = yield from layer.readable(up.weight.mT)
         dx_rows = dy_rows if isinstance(dy_rows, Buffer) and d_down.stored is None else layer.new_rows(hidden)
         last.append(partial(gemms.linear, dh, weight, dx_rows, None, lora))
+    with_bias = d_up.stored is not None and tiles.sums_bias(settings.backend, hidden)
     if d_up.stored is not None:
-        last.append(gradients.of_weight(x_rows, dh, d_up.weight.mT))
+        last.append(gradients.of_weight(x_rows, dh, d_up.weight.mT, d_up.bias if with_bias else None))
     if d_up.a is not None:
         last.append(gradients.of_factor(x_rows, lora.narrow, d_up.a))
-    if d_up.bias is not None:
+    if d_up.bias is not None and not with_bias:
         last.append(gradients.of_bias(dh, d_up.bias))
     if d_down.bias is not None:
         last.append(gradients.of_bias(dy, d_down.bias, routed=True))
@@ -197,10 +198,11 @@ class _WeightGradients:
         self._split: list[tuple[Buffer, Buffer]] = []
         self._factors: list[Factor] = []
 
-    def of_weight(self, x: Rows, y: Buffer, out: Weight) -> Callable[..., Launches]:
-        """`out` = xᵀ y."""
-        results = self._room(out.stored, tiles.splits(*out.stored.shape))
-        return partial(self._gemms.weight_gradient, x, y, results, out.transposed)
+    def of_weight(self, x: Rows, y: Buffer, out: Weight, bias: Buffer | None = None) -> Callable[..., Launches]:
+        """`out` = xᵀ y, and `bias` = the sum of y."""
+        splits = tiles.splits(*out.stored.shape)
+        results, sums = self._room(out.stored, splits), None if bias is None else self._room(bias, splits)
+        return partial(self._gemms.weight_gradient, x, y, results, out.transposed, sums)
 
     def of_bias(self, y: Buffer, out: Buffer, routed: bool = False) -> Callable[..., Launches]:
         return partial(rows.sum_rows, y, self._gemms.plan, self._room(out, rows.splits_of_sums(out)), routed)

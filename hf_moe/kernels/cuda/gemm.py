@@ -96,15 +96,21 @@ class Gemms(NamedTuple):
         yield from self._launch("DownGradient", options, n, dy, weight, out, lora, saved=h, dots=dots)
         return dots
 
-    def weight_gradient(self, x: Rows, y: Buffer, out: Buffer, flipped: bool, independent: bool = False) -> Launches:
-        """`out` is (E, x's width, y's width), or the reverse if `flipped`.
+    def weight_gradient(
+        self, x: Rows, y: Buffer, out: Buffer, flipped: bool, bias: Buffer | None = None, independent: bool = False
+    ) -> Launches:
+        """`out` is (E, x's width, y's width), or the reverse if `flipped`. `bias` gets the sums of y's rows.
 
-        If `out` has several results for each expert, each gets the sum over one run of its rows.
+        If they have several results for each expert, each is the sum over one run of its rows.
         """
         if isinstance(x, Buffer) and x.shape[1] % (2 * BOX) and not y.shape[1] % (2 * BOX):
             x, y, flipped = y, x, not flipped  # tiles have one height, but several widths
-        settings: dict[str, Any] = {"splits": len(out) // self.plan.num_experts, "independent": independent}
-        return self._launch("WeightGradient", (out.dtype, flipped), y.shape[1], x, Weight(y), [out], None, **settings)
+        options, splits = (
+            (out.dtype, flipped, "void" if bias is None else bias.dtype),
+            len(out) // self.plan.num_experts,
+        )
+        settings: dict[str, Any] = {"splits": splits, "bias": bias, "independent": independent}
+        return self._launch("WeightGradient", options, y.shape[1], x, Weight(y), [out], None, **settings)
 
     def _tile(self, operation: str, a: Rows, b: Weight, n: int, parts: int) -> tiles.Tile:
         depth = 0 if operation == "WeightGradient" else a.shape[1]
@@ -133,7 +139,7 @@ class Gemms(NamedTuple):
         loop = instance("Mainloop", *tile, isinstance(a, Tokens), b.packing, slices)
         op, on, columns = instance(operation, rows.dtype, loop, *options), rows.scratch.gpu, tile.n_boxes // parts * BOX
         if backend == "sm90":
-            kernel, geometry = instance("Sm90", op), Geometry(0, 384, shared_bytes=28 * _BOX_BYTES + 128, cluster=2)
+            kernel, geometry = instance("Sm90", op), Geometry(0, 384, shared_bytes=28 * _BOX_BYTES + 256, cluster=2)
         else:
             stage_bytes, columns = (2 + 2 * tile.n_boxes) * _BOX_BYTES, 2 * columns
             stages = min(on.shared_bytes // stage_bytes, 4)

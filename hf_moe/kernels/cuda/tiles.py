@@ -35,6 +35,12 @@ def decodes(backend: str, rows: int, num_experts: int) -> bool:
     return backend == "sm90" and rows <= 256 * num_experts
 
 
+def sums_bias(backend: str, hidden: int) -> bool:
+    """Whether the GEMM of the up-projection's gradient can make its bias's too. It needs whole tiles, and in each
+    column a warpgroup for every box across."""
+    return backend == "sm90" and not hidden % (2 * BOX) and hidden // BOX >= max(m * n for m, n in HOPPER)
+
+
 def splits(num_experts: int, m: int, n: int) -> int:
     """Into how many runs of rows to cut a weight gradient (E, m, n), so that a small one still fills a large GPU."""
     count = num_experts * ceil_div(m, 2 * BOX) * ceil_div(n, 2 * BOX)

@@ -1,0 +1,46 @@
+// A bias's gradient, made on the way to its weight's: the sums of B's columns, as their product with ones.
+//
+// All tiles of a column read the same boxes of B, so each of its first warpgroups sums one. That takes it an eighth
+// longer, and spares a pass over all of B.
+#pragma once
+#include "gemm/sm90_producer.cuh"
+
+template <class Op> struct ColumnSums {
+  static constexpr int ONES = Pipeline<Op>::BARRIERS + 128;  // one matrix of 8 x 8, which serves for all
+
+  int box;
+  float sums[4] = {};
+
+  // Before the block's first barrier.
+  static void prepare() {
+    if (threadIdx.x < 32) reinterpret_cast<u32*>(dynamic_shared + ONES)[threadIdx.x] = pack<typename Op::Number>(1, 1);
+    fence_async_proxy();
+  }
+
+  static int box_of(const Tile& tile) { return tile.m / (Op::M_BOXES * BOX); }
+  static bool fall_to(const Tile& tile) { return tile.m_end && box_of(tile) < Op::N_BOXES; }
+
+  ColumnSums(const Tile& tile) : box(box_of(tile)) { pin(sums); }
+
+  void add(const Pipeline<Op>& stage) {
+    const u64 ones = describe_uniform(shared_address(dynamic_shared) + ONES);
+#pragma unroll
+    for (int slice = 0; slice < SLICES; ++slice)
+      wgmma_narrow<typename Op::Number>(sums, describe<true>(stage.b(box), slice), ones);
+  }
+
+  void store(const GemmParams& p, const Tile& tile) {
+    using Out = typename Op::BiasGradient;
+    pin(sums);
+#pragma unroll
+    for (int i = 0; i < 2; ++i)
+      if (const int column = tile.n + box * BOX + pair_row(i); column < p.n && lane_id() % 4 == 0)
+        static_cast<Out*>(p.bias)[i64(tile.expert) * p.n + column] = narrow<Out>(sums[2 * i]);
+  }
+};
+
+struct NoSums {
+  NoSums(const Tile&) {}
+  template <class Stage> void add(const Stage&) {}
+  void store(const GemmParams&, const Tile&) {}
+};
