@@ -241,9 +241,9 @@ struct DownGradient : RowProduct<T, Loop, TRANSPOSED> {
 };
 
 // out[0][e] = a^T b over expert e's rows: (m, n), or (n, m) if FLIPPED. An expert with no rows gets zeros. The gathered
-// operand is always A, so TMA brings the wide side of the tile. Given a type for it, Hopper also fills bias[e] with the
-// sum of those rows of b.
-template <class T, class Loop, class Out, bool FLIPPED, class BiasOut = void> struct WeightGradient : Loop {
+// operand is always A, so TMA brings the wide side of the tile. Unless BiasOut is void, Hopper also fills bias[e] with
+// the sum of those rows of b.
+template <class T, class Loop, class Out, bool FLIPPED, class BiasOut> struct WeightGradient : Loop {
   using Number = T;
   using BiasGradient = BiasOut;
   static constexpr bool A_TRANSPOSED = true, B_TRANSPOSED = true, LEAVES = !SAME<Out, float>;

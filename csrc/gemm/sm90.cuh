@@ -17,7 +17,6 @@ template <class Op> struct Sm90 {
   static constexpr int THREADS = 384, BLOCKS_PER_SM = 1;
   static constexpr bool PINGPONG = Op::M_BOXES == Op::A_BOXES;
   static constexpr bool DEFERS = !PINGPONG && Op::M_BOXES == 1 && Op::LEAVES;  // two boxes of A leave no registers
-  static constexpr bool SUMS_B = !SAME<typename Op::BiasGradient, void>;
   static constexpr int TURN_SYNC = Port::SYNC + 2;  // the first of two named barriers, one for each consumer
 
   static void release(Barrier empty) {
@@ -45,7 +44,7 @@ template <class Op> struct Sm90 {
 
   // Makes the first M_BOXES boxes of A, of those that this warpgroup holds, into results. Rows past an expert's end
   // thus cost no products. `meanwhile` runs in the shadow of the last ones.
-  template <int M_BOXES, class Columns = NoSums, class Meanwhile>
+  template <int M_BOXES, class Columns = ColumnSums<Op, void>, class Meanwhile>
   static void make_tile(const Params& p, const Tile& tile, Stages& pipeline, Port& port, Results<Op, 1>& earlier,
                         Meanwhile meanwhile) {
     const int group = port.group;
@@ -100,8 +99,8 @@ template <class Op> struct Sm90 {
 
     for (Tile tile = own_next(group == 1), next; tile; tile = next) {
       const auto meanwhile = [&] { PINGPONG ? pass_turn() : void(next = own_next(true)); };
-      if (SUMS_B && ColumnSums<Op>::fall_to(tile)) {
-        if constexpr (SUMS_B) make_tile<Op::M_BOXES, ColumnSums<Op>>(p, tile, pipeline, port, earlier, meanwhile);
+      if (ColumnSums<Op>::fall_to(tile)) {
+        make_tile<Op::M_BOXES, ColumnSums<Op>>(p, tile, pipeline, port, earlier, meanwhile);
       } else if (Op::M_BOXES == 2 && tile.boxes(2) == 2) {
         make_tile<Op::M_BOXES>(p, tile, pipeline, port, earlier, meanwhile);
       } else if (PINGPONG || tile.boxes(1)) {
@@ -127,7 +126,7 @@ template <class Op> struct Sm90 {
       pipeline.empty().init((Op::PACKED ? 1 : 2) * (PINGPONG ? 4 : 8));  // blocks, times warps that read a stage
     }
     if (Op::INPUTS && threadIdx.x < 2) Port::loaded(threadIdx.x).init(1);
-    if constexpr (SUMS_B) ColumnSums<Op>::prepare();
+    ColumnSums<Op>::prepare();
     __syncthreads();
     publish_barriers_to_cluster();
     begin_beside(p.independent);

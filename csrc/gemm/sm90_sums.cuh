@@ -1,11 +1,11 @@
 // A bias's gradient, made on the way to its weight's: the sums of B's columns, as their product with ones.
 //
-// All tiles of a column read the same boxes of B, so each of its first warpgroups sums one. That takes it an eighth
-// longer, and spares a pass over all of B.
+// All tiles of a column read the same boxes of B, so each of its first warpgroups sums one. That takes less time
+// than another pass over all of B.
 #pragma once
 #include "gemm/sm90_producer.cuh"
 
-template <class Op> struct ColumnSums {
+template <class Op, class Out = typename Op::BiasGradient> struct ColumnSums {
   static constexpr int ONES = Pipeline<Op>::BARRIERS + 128;  // one matrix of 8 x 8, which serves for all
 
   int box;
@@ -30,7 +30,6 @@ template <class Op> struct ColumnSums {
   }
 
   void store(const GemmParams& p, const Tile& tile) {
-    using Out = typename Op::BiasGradient;
     pin(sums);
 #pragma unroll
     for (int i = 0; i < 2; ++i)
@@ -39,8 +38,11 @@ template <class Op> struct ColumnSums {
   }
 };
 
-struct NoSums {
-  NoSums(const Tile&) {}
-  template <class Stage> void add(const Stage&) {}
+template <class Op> struct ColumnSums<Op, void> {
+  static void prepare() {}
+  static bool fall_to(const Tile&) { return false; }
+
+  ColumnSums(const Tile&) {}
+  void add(const Pipeline<Op>&) {}
   void store(const GemmParams&, const Tile&) {}
 };

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 from torch.nn import functional
 
 # Their derivatives need no operand's values. Methods stand by name.
@@ -35,9 +35,10 @@ def _only_passed_on(node: fx.Node) -> bool:
 
 
 def _is_linear(node: fx.Node) -> bool:
-    scales = node.target is operator.mul and not all(map(_is_tensor, node.args))
+    scales = node.target is operator.mul and any(map(_is_number, node.args))
     return scales or node.target in _LINEAR
 
 
-def _is_tensor(argument: object) -> bool:
-    return isinstance(argument, fx.Node) and isinstance(argument.meta["example_value"], Tensor)
+def _is_number(argument: object) -> bool:
+    value = argument.meta.get("example_value") if isinstance(argument, fx.Node) else argument
+    return isinstance(value, int | float | torch.SymInt | torch.SymFloat)

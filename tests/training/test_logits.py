@@ -110,6 +110,12 @@ def test_a_head_with_a_bias_stays_in_float32_though_its_loss_is_under_autocast(d
     assert_near(step(ours), step(stock), 1e-5)
 
 
+def test_a_loss_that_trains_nothing_takes_no_gradients(monkeypatch):
+    ours, stock = (model.requires_grad_(False) for model in models())
+    monkeypatch.delattr(torch.autograd, "grad")
+    assert_near({"loss": ours(IDS, labels=LABELS).loss}, {"loss": stock(IDS, labels=LABELS).loss}, 1e-5)
+
+
 def test_hooks_for_saved_tensors_get_no_logits():
     (ours, stock), widths = models(), set()
     with torch.autograd.graph.saved_tensors_hooks(lambda t: widths.update(t.shape[-1:]) or t.detach(), lambda t: t):

@@ -105,10 +105,8 @@ class Gemms(NamedTuple):
         """
         if isinstance(x, Buffer) and x.shape[1] % (2 * BOX) and not y.shape[1] % (2 * BOX):
             x, y, flipped = y, x, not flipped  # tiles have one height, but several widths
-        options, splits = (
-            (out.dtype, flipped, "void" if bias is None else bias.dtype),
-            len(out) // self.plan.num_experts,
-        )
+        options = (out.dtype, flipped, "void" if bias is None else bias.dtype)
+        splits = len(out) // self.plan.num_experts
         settings: dict[str, Any] = {"splits": splits, "bias": bias, "independent": independent}
         return self._launch("WeightGradient", options, y.shape[1], x, Weight(y), [out], None, **settings)
 
