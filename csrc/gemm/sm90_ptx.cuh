@@ -132,8 +132,11 @@ template <bool TRANSPOSED> inline u64 describe(u32 address, int slice) {
   return u64(SWIZZLE_128B | NEXT_8_ROWS) << 32 | ((NEXT_BOX << 16) + start);
 }
 
-// An operand that is one unswizzled matrix of 8 x 8 over and over.
-inline u64 describe_uniform(u32 address) { return (address & 0x3ffff) / 16; }
+// The same for eight columns, which lie unswizzled as two matrices of 8 x 8.
+inline u64 describe_narrow(u32 address) {
+  constexpr u32 NEXT_8_TERMS = 8 * 8 * 2 / 16;
+  return (NEXT_8_TERMS << 16) + (address & 0x3ffff) / 16;
+}
 
 inline void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

@@ -6,14 +6,14 @@
 #include "gemm/sm90_producer.cuh"
 
 template <class Op, class Out = typename Op::BiasGradient> struct ColumnSums {
-  static constexpr int ONES = Pipeline<Op>::BARRIERS + 128;  // one matrix of 8 x 8, which serves for all
+  static constexpr int ONES = Pipeline<Op>::BARRIERS + 128;  // 8 columns of 16 terms, which serve for every slice
 
   int box;
   float sums[4] = {};
 
   // Before the block's first barrier.
   static void prepare() {
-    if (threadIdx.x < 32) reinterpret_cast<u32*>(dynamic_shared + ONES)[threadIdx.x] = pack<typename Op::Number>(1, 1);
+    if (threadIdx.x < 64) reinterpret_cast<u32*>(dynamic_shared + ONES)[threadIdx.x] = pack<typename Op::Number>(1, 1);
     fence_async_proxy();
   }
 
@@ -23,7 +23,7 @@ template <class Op, class Out = typename Op::BiasGradient> struct ColumnSums {
   ColumnSums(const Tile& tile) : box(box_of(tile)) { pin(sums); }
 
   void add(const Pipeline<Op>& stage) {
-    const u64 ones = describe_uniform(shared_address(dynamic_shared) + ONES);
+    const u64 ones = describe_narrow(shared_address(dynamic_shared) + ONES);
 #pragma unroll
     for (int slice = 0; slice < SLICES; ++slice)
       wgmma_narrow<typename Op::Number>(sums, describe<true>(stage.b(box), slice), ones);
