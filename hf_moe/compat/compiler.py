@@ -1,6 +1,7 @@
 """The private names of torch's compiler and tensor subclasses."""
 
 from collections.abc import Callable, Sequence
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -18,15 +19,18 @@ def inductor(graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., 
     return torch._dynamo.lookup_backend("inductor")(graph, examples)
 
 
-def allocator(examples: Sequence[Tensor | None], device: torch.device) -> Callable[[], list[Any]]:
+def allocator(examples: Sequence[Tensor], device: torch.device) -> Callable[[], list[Tensor]]:
     """What makes empty tensors like these as Inductor's code does, in half the time that `torch.empty` takes."""
     empty = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")  # on the current device
     index = -1 if device.index is None else device.index
-    layouts = [None if t is None else (tuple(t.shape), t.stride(), t.dtype) for t in examples]
+    layouts = [(tuple(t.shape), t.stride(), t.dtype) for t in examples]
 
-    def allocate() -> list[Any]:
-        with torch.cuda._DeviceGuard(index):
-            return [layout and empty(*layout) for layout in layouts]
+    def allocate() -> list[Tensor]:
+        before = torch.cuda._exchange_device(index)
+        try:
+            return [*starmap(empty, layouts)]
+        finally:
+            torch.cuda._maybe_exchange_device(before)
 
     return allocate
 

@@ -4,21 +4,21 @@ Only the latest layer's are held, and only while the plan that it saved is alive
 layer runs again just before its backward pass, so all of them find their own. Any other expands them again.
 """
 
-from weakref import WeakKeyDictionary
+from weakref import ref
 
 from torch import Tensor, UntypedStorage
 
-_held: WeakKeyDictionary[UntypedStorage, list[Tensor]] = WeakKeyDictionary()
+_held: dict[ref[UntypedStorage], list[Tensor]] = {}  # every forward pass clears it, which a weak one does slowly
 
 drop = _held.clear
 """Call this before expanding anything."""
 
 
 def hold(plan: Tensor, weights: list[Tensor]) -> None:
-    _held[plan.untyped_storage()] = weights
+    _held[ref(plan.untyped_storage(), lambda dead: _held.pop(dead, None))] = weights
 
 
 def take(plan: Tensor) -> list[Tensor]:
-    weights = _held.get(plan.untyped_storage(), [])
+    weights = _held.get(ref(plan.untyped_storage()), [])
     drop()
     return weights

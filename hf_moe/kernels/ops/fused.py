@@ -42,13 +42,15 @@ def with_gradients(settings: Settings, tensors: list[Any]) -> Run:
     x = examples[0] if _needs_x(wanted) else None
     expanded = _empty_expansions(examples, settings)
     backward = partial(_backward_routine, device, settings, y, x, examples[3:], kept, wanted)
+    forward = _forward_routine(settings, tensors, True, expanded)
     passes = _Passes(
-        _forward_routine(settings, tensors, True, expanded),
+        forward,
         backward(),
         backward(expanded) if present(expanded) else None,
+        forward.conforms(present(tensors)),
         x is not None,
         len(kept),
-        [at for at, tensor in enumerate(tensors) if tensor is not None],
+        _wanted(present(tensors)),
     )
     return lambda given: _Eager.apply(passes, *present(given))
 
@@ -57,20 +59,22 @@ class _Passes(NamedTuple):
     forward: Routine
     backward: Routine
     backward_on_expanded: Routine | None
+    conforms: bool
     needs_x: bool
     num_kept: int
-    present: list[int]
+    wanted: list[int]
 
 
 class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, passes: _Passes, *tensors: Tensor) -> Tensor:
         expansions.drop()
-        readable = passes.forward.conform(tensors)
-        y, *kept, up, down = passes.forward.run(readable)
+        readable = tensors if passes.conforms else passes.forward.conform(tensors)
+        y, *kept = passes.forward.run(readable)
         if passes.backward_on_expanded:
-            expansions.hold(kept[0], present([up, down]))
-        ctx.save_for_backward(*tensors[: passes.needs_x], *readable[3:], *present(kept))
+            kept, expanded = kept[: passes.num_kept], kept[passes.num_kept :]
+            expansions.hold(kept[0], expanded)
+        ctx.save_for_backward(*tensors[: passes.needs_x], *readable[3:], *kept)
         ctx.passes = passes
         return y
 
@@ -82,7 +86,7 @@ class _Eager(torch.autograd.Function):
             gradients = passes.backward_on_expanded((dy, *saved, *expanded))
         else:
             gradients = passes.backward((dy, *saved))
-        return None, *[gradients[at] for at in passes.present]
+        return None, *_spread(gradients, passes.wanted)
 
 
 class _Traced(torch.autograd.Function):
@@ -97,8 +101,13 @@ class _Traced(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, *saved = ctx.saved_tensors
-        gradients = iter(_backward(dy.contiguous(), x, saved[:10], saved[10:], ctx.wanted, *ctx.settings))
-        return None, *[next(gradients) if itemsize else None for itemsize in ctx.wanted]
+        gradients = _backward(dy.contiguous(), x, saved[:10], saved[10:], ctx.wanted, *ctx.settings)
+        return None, *_spread(gradients, ctx.wanted)
+
+
+def _spread(gradients: Sequence[Tensor], wanted: Sequence[int]) -> list[Tensor | None]:
+    remaining = iter(gradients)
+    return [next(remaining) if itemsize else None for itemsize in wanted]
 
 
 def _wanted(tensors: Sequence[Tensor | None]) -> list[int]:
@@ -144,7 +153,7 @@ def _forward_routine(
 
 def _run(routine: Routine, tensors: Sequence[Tensor | None]) -> list[Tensor]:
     expansions.drop()
-    return present(routine(present(tensors)))
+    return routine(present(tensors))
 
 
 def _backward_routine(

@@ -93,7 +93,7 @@ class Gpu:
         return config, self._functions[source], params, 0
 
     def launch(self, prepared: list[tuple[Any, ...]]) -> None:
-        self._call_each(self.api.cuLaunchKernelEx, prepared)
+        self._in_context(lambda: [_checked(self.api.cuLaunchKernelEx(*arguments)) for arguments in prepared])
 
     def record(self, launch: Callable[[int], None]) -> Graph:
         """Make a graph of what `launch` puts on the stream that it is given."""
@@ -134,17 +134,18 @@ class Gpu:
         return ctypes.string_at(encoded.getPtr(), 128)
 
     def _call(self, function: Callable[..., Any], *arguments: object) -> Any:
-        return self._call_each(function, [arguments])[0]
+        return _checked(self._in_context(function, *arguments))
 
-    def _call_each(self, function: Callable[..., Any], calls: list[tuple[Any, ...]]) -> list[Any]:
-        """Call the driver in this device's context: autograd's threads have none, and others may have another."""
+    def _in_context(self, function: Callable[..., Any], *arguments: object) -> Any:
+        """That of this device: autograd's threads have none, and others may have another."""
         current = self.api.cuCtxGetCurrent()[1]
-        if switch := int(current) != self._context_address:
-            _checked(self.api.cuCtxSetCurrent(self._context))
+        if int(current) == self._context_address:
+            return function(*arguments)
+        _checked(self.api.cuCtxSetCurrent(self._context))
         try:
-            return [_checked(function(*arguments)) for arguments in calls]
+            return function(*arguments)
         finally:
-            if switch and (int(current) or self.index):  # to torch no context means device 0, so that one can stay
+            if int(current) or self.index:  # to torch no context means device 0, so that one can stay
                 self.api.cuCtxSetCurrent(current)
 
 

@@ -63,11 +63,15 @@ class Routine:
         self._layouts = layouts.copy()
         self._program = Program(scratch.gpu, launcher(*given, *buffers([*results])))
         room = torch.empty(scratch.end.offset, dtype=torch.uint8, device="meta")
-        self._allocate = allocator([*results, room], device)
+        self._allocate = allocator([result for result in (*results, room) if result is not None], device)
 
-    def __call__(self, tensors: Sequence[Tensor]) -> list[Any]:
+    def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Queue the launches on torch's current stream, with `tensors` for those among the arguments."""
-        return self.run(self.conform(tensors))
+        return self.run(tensors if self.conforms(tensors) else self.conform(tensors))
+
+    def conforms(self, tensors: Sequence[Tensor]) -> bool:
+        with unobserved():
+            return [(tensor.dtype, tensor.stride()) for tensor in tensors] == self._layouts
 
     def conform(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Copy those whose dtype or strides are not their example's."""
@@ -77,16 +81,16 @@ class Routine:
                 for tensor, layout in zip(tensors, self._layouts, strict=True)
             ]
 
-    def run(self, tensors: Sequence[Tensor]) -> list[Any]:
-        """Take tensors that conform, and return new results."""
+    def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Take tensors that conform, and return new results. Those that were None are left out."""
         with unobserved():
-            addresses = [tensor.data_ptr() for tensor in tensors]
+            addresses = [*map(Tensor.data_ptr, tensors)]
             if 0 in addresses or reduce(or_, addresses) % 16:
                 tensors = [*map(_addressable, tensors)]
-                addresses = [tensor.data_ptr() for tensor in tensors]
-            *results, scratch = self._allocate()
-            self._program.run((*addresses, *[t.data_ptr() for t in results if t is not None], scratch.data_ptr()))
-        return results
+                addresses = [*map(Tensor.data_ptr, tensors)]
+            results = self._allocate()
+            self._program.run((*addresses, *map(Tensor.data_ptr, results)))
+        return results[:-1]  # the last is scratch
 
 
 def submit(launcher: Callable[..., Launches], *arguments: Any) -> None:
