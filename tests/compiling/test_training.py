@@ -199,9 +199,11 @@ def test_what_is_not_compiled_is_said():
         prepare(compile="max-autotune")
 
 
-def test_the_fused_kernels_trace_with_adapters_and_packed_weights():
+@pytest.mark.parametrize("checkpointing", [True, False])
+def test_the_fused_kernels_trace_with_adapters_and_packed_weights(checkpointing, monkeypatch):
+    monkeypatch.setattr(blocks, "backward_reads_experts", lambda _: True)  # uncompiled experts always finish
     launches = []
-    for model in pair("gpt_oss", "cpu", "mxfp4", checkpointing=False):
+    for model in pair("gpt_oss", "cpu", "mxfp4", checkpointing):
         with dry_run("sm90") as gpu, torch.autocast("cpu", torch.bfloat16):
             results(model)
         launches.append(gpu.launched)
