@@ -10,7 +10,7 @@
 #include "gemm/sm90_port.cuh"
 #include "gemm/sm90_sums.cuh"
 
-template <class Op> struct Sm90 {
+template <class Op, int SHARED_BYTES> struct Sm90 {
   using Params = GemmParams;
   using Stages = Pipeline<Op>;
   using Port = Sm90Port<Op>;
@@ -18,6 +18,7 @@ template <class Op> struct Sm90 {
   static constexpr bool PINGPONG = Op::M_BOXES == Op::A_BOXES;
   static constexpr bool DEFERS = !PINGPONG && Op::M_BOXES == 1 && Op::LEAVES;  // two boxes of A leave no registers
   static constexpr int TURN_SYNC = Port::SYNC + 2;  // the first of two named barriers, one for each consumer
+  static_assert(Stages::END <= SHARED_BYTES, "the launch gives too little shared memory");
 
   static void release(Barrier empty) {
     if (Op::PACKED && lane_id() == 0) empty.arrive();

@@ -9,8 +9,9 @@
 // Shared memory holds 28 boxes, then the barriers, then the ones of sm90_sums.cuh. Each consumer's port (sm90_port.cuh)
 // has four boxes, or two if the widest tile then gains a fourth stage, or more if it needs them. Stages take the rest.
 template <class Op> struct Pipeline {
-  static constexpr int BARRIERS = 28 * BOX_BYTES, PORT_BARRIERS = BARRIERS + 112, NEEDED = Op::INPUTS + Op::OUTPUTS;
-  static constexpr int STAGE_BOXES = Op::A_BOXES + Op::N_BOXES;
+  static constexpr int BARRIERS = 28 * BOX_BYTES, PORT_BARRIERS = BARRIERS + 112;
+  static constexpr int ONES = BARRIERS + 128, END = ONES + 8 * SLICE * 2;
+  static constexpr int STAGE_BOXES = Op::A_BOXES + Op::N_BOXES, NEEDED = Op::INPUTS + Op::OUTPUTS;
   static constexpr int PORT_BOXES = NEEDED > 4 ? NEEDED : STAGE_BOXES == 6 && NEEDED <= 2 ? 2 : 4;
   static constexpr int BYTES = BARRIERS - 2 * PORT_BOXES * BOX_BYTES;
   static constexpr int STAGE_BYTES = STAGE_BOXES * BOX_BYTES, STAGES = BYTES / STAGE_BYTES;

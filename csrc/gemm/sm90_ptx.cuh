@@ -124,18 +124,21 @@ template <bool FLIPPED> inline void store_matrices(u32 row, const u32* words) {
 #undef STMATRIX
 }
 
+// An address in shared memory, as wgmma's descriptors hold it.
+inline u32 encode(u32 address) { return (address & 0x3ffff) / 16; }
+
 // Describes to wgmma the `slice`-th 16 terms of the swizzled boxes that start at `address`. Terms run along a box's
 // rows, or down them if TRANSPOSED.
 template <bool TRANSPOSED> inline u64 describe(u32 address, int slice) {
   constexpr u32 SWIZZLE_128B = 1u << 30, NEXT_8_ROWS = 8 * ROW_BYTES / 16, NEXT_BOX = BOX_BYTES / 16;
-  const u32 start = (address & 0x3ffff) / 16 + slice * (TRANSPOSED ? 16 * ROW_BYTES : 32) / 16;
+  const u32 start = encode(address) + slice * (TRANSPOSED ? 16 * ROW_BYTES : 32) / 16;
   return u64(SWIZZLE_128B | NEXT_8_ROWS) << 32 | ((NEXT_BOX << 16) + start);
 }
 
 // The same for eight columns, which lie unswizzled as two matrices of 8 x 8.
 inline u64 describe_narrow(u32 address) {
   constexpr u32 NEXT_8_TERMS = 8 * 8 * 2 / 16;
-  return (NEXT_8_TERMS << 16) + (address & 0x3ffff) / 16;
+  return (NEXT_8_TERMS << 16) + encode(address);
 }
 
 inline void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -6,7 +6,7 @@
 #include "gemm/sm90_producer.cuh"
 
 template <class Op, class Out = typename Op::BiasGradient> struct ColumnSums {
-  static constexpr int ONES = Pipeline<Op>::BARRIERS + 128;  // 8 columns of 16 terms, which serve for every slice
+  static constexpr int ONES = Pipeline<Op>::ONES;  // 8 columns of 16 terms, which serve for every slice
 
   int box;
   float sums[4] = {};

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from hf_moe.compat.autograd import times_changed
 from hf_moe.compiling.graphs import Slots, Transient, layout, side_stream
+from hf_moe.gaps import spread
 from hf_moe.kernels.ops.recomputation import output_wanted
 
 MOST_SHAPES = 8
@@ -105,7 +106,9 @@ class _Graphs:
         return self.blocks[block]
 
 
-class _Replay(_Eager):
+class _Replay:
+    """What `_Eager` does for one block, as two graphs."""
+
     def __init__(self, graphs: _Graphs, inputs: Sequence[Any]) -> None:
         eager, where = graphs.eager, (graphs.device, graphs.pool)
         self._graphs = graphs
@@ -124,7 +127,7 @@ class _Replay(_Eager):
 
 class _Recompute(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, runner: _Eager, *inputs: Any) -> tuple[Any, ...]:
+    def forward(ctx: Any, runner: _Eager | _Replay, *inputs: Any) -> tuple[Any, ...]:
         ctx.runner, ctx.device = runner, _device(inputs)
         ctx.inputs = [_TENSOR if _varies(value) else value for value in inputs]
         ctx.save_for_backward(*_varying(inputs))
@@ -141,8 +144,7 @@ class _Recompute(torch.autograd.Function):
         inputs = [next(saved) if value is _TENSOR else value for value in ctx.inputs]
         given = [d for d, wanted in zip(d_outputs, ctx.differentiable, strict=True) if wanted]
         with _drawing_from(_generator(ctx.device), ctx.random_state):
-            gradients = iter(ctx.runner.backward(inputs, given))
-        return None, *[next(gradients) if _differentiable(value) else None for value in inputs]
+            return None, *spread(ctx.runner.backward(inputs, given), map(_differentiable, inputs))
 
 
 _TENSOR = object()

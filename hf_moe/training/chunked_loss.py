@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from hf_moe.compat.autograd import saved_tensors_are_hooked
 from hf_moe.compat.compiler import let_vary
+from hf_moe.gaps import spread
 
 LEAST_CHUNK = 2**24
 """Logits. No more than this many are simply computed."""
@@ -68,9 +69,11 @@ class _Chunks(NamedTuple):
     compiled: bool
 
     def losses(self, logits: Tensor, target: Tensor) -> Tensor:
-        for rows in (logits, target) if self.compiled else ():  # once for chunks of all lengths
-            let_vary(rows, [0])
-        losses = _compile(_losses) if self.compiled else _losses
+        losses: Callable[..., Tensor] = _losses
+        if self.compiled:
+            losses = _compile(_losses)
+            for rows in (logits, target):  # once for chunks of all lengths
+                let_vary(rows, [0])
         return losses(self.steps, self.classes, self.ignore_index, logits, target)
 
     def recomputed(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -124,8 +127,8 @@ class _SumWithGradients(torch.autograd.Function):
         wanted, (*operands, dx, d_weight, d_bias) = ctx.needs_input_grad[2:], ctx.saved_tensors
         if torch.is_grad_enabled():  # for a second derivative, they need a graph
             total = ctx.chunks.recomputed(*operands).sum()
-            found = iter(torch.autograd.grad(total, [*compress(operands, wanted)], scale, create_graph=True))
-            return None, None, *[next(found) if needed else None for needed in wanted]
+            found = torch.autograd.grad(total, [*compress(operands, wanted)], scale, create_graph=True)
+            return None, None, *spread(found, wanted)
         if d_weight is not None:
             scaled = _compile(_scaled) if ctx.chunks.compiled else _scaled
             d_weight = scaled(d_weight[: ctx.chunks.classes], scale, ctx.dtype)

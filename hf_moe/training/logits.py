@@ -5,6 +5,7 @@ Whole, in float32 and with their gradient, the logits of a long batch take more 
 
 from collections.abc import Callable
 from functools import cached_property, partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn import functional
 
 from hf_moe.compat.compiler import map_values, own_answer, wrapper_tensor
+from hf_moe.gaps import spread
 from hf_moe.kernels.backend import compute_dtype
 from hf_moe.training import chunked_loss
 from hf_moe.training.chunked_loss import Head, Step
@@ -122,9 +124,8 @@ class _Link(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         wanted = ctx.needs_input_grad[1:]
-        operands = [operand for operand, needed in zip(ctx.logits.head.operands, wanted, strict=True) if needed]
-        gradients = iter(torch.autograd.grad(ctx.logits.whole, operands, gradient, retain_graph=True))
-        return None, *[next(gradients) if needed else None for needed in wanted]
+        operands = [*compress(ctx.logits.head.operands, wanted)]
+        return None, *spread(torch.autograd.grad(ctx.logits.whole, operands, gradient, retain_graph=True), wanted)
 
 
 def _cross_entropy(

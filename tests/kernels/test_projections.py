@@ -121,10 +121,11 @@ def test_many_waves_repeat_bit_for_bit(gpu, format, monkeypatch):
         assert_identical(case.run(), first)
 
 
-def test_ragged_tiles_followed_by_idle_ones(gpu):
+@formats
+def test_ragged_tiles_followed_by_idle_ones(gpu, format):
     """gpt-oss on a short batch: an odd number of tiles across, and experts that end anywhere in a tile."""
     case = make(gpu, BF16, tokens=2048, hidden=2880, inner=2880, experts=32, k=4, **KINDS["gpt-oss"])
-    case.pack("mxfp4").adapt().freeze("up_bias", "down_bias")
+    case.pack(format).adapt().freeze("up_bias", "down_bias")
     for turn in range(100):  # a race here shows as a deadlock, and only now and then
         case.index = (torch.randn(2048, 32, device=gpu) + (1 + turn % 3) * torch.randn(32, device=gpu)).topk(4).indices
         assert_identical(case.run(), case.run())

@@ -15,6 +15,7 @@ from hf_moe.kernels.runtime.params import TensorMap
 
 _WINDOW = 2**30
 _BOX_BYTES = 2 * BOX * BOX
+_HOPPER_BYTES = 28 * _BOX_BYTES + 384  # see Pipeline in sm90_producer.cuh
 
 
 def saved_width(inner: int, parts: int) -> int:
@@ -137,7 +138,7 @@ class Gemms(NamedTuple):
         loop = instance("Mainloop", *tile, isinstance(a, Tokens), b.packing, slices)
         op, on, columns = instance(operation, rows.dtype, loop, *options), rows.scratch.gpu, tile.n_boxes // parts * BOX
         if backend == "sm90":
-            kernel, geometry = instance("Sm90", op), Geometry(0, 384, shared_bytes=28 * _BOX_BYTES + 384, cluster=2)
+            kernel, geometry = instance("Sm90", op, _HOPPER_BYTES), Geometry(0, 384, shared_bytes=_HOPPER_BYTES, cluster=2)
         else:
             stage_bytes, columns = (2 + 2 * tile.n_boxes) * _BOX_BYTES, 2 * columns
             stages = min(on.shared_bytes // stage_bytes, 4)

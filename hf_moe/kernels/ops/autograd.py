@@ -1,6 +1,6 @@
 """What stands between a launch and PyTorch's autograd and compiler."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -28,10 +28,6 @@ def opaque(name: str, function: Callable[P, R], shapes: Callable[..., Any]) -> C
         return operator(*args, **kwargs) if torch.compiler.is_compiling() else function(*args, **kwargs)
 
     return call
-
-
-def present(tensors: Sequence[Tensor | None]) -> list[Tensor]:
-    return [tensor for tensor in tensors if tensor is not None]
 
 
 def save(ctx: Any, *tensors: Tensor | None) -> None:

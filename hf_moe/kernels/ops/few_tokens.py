@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_moe.gaps import present
 from hf_moe.kernels.cuda import few_tokens
 from hf_moe.kernels.cuda.ffn import Settings
-from hf_moe.kernels.ops.autograd import opaque, present
+from hf_moe.kernels.ops.autograd import opaque
 from hf_moe.kernels.runtime.routine import Routine, remembered
 
 

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_moe.gaps import present
 from hf_moe.kernels.activations import Activation, activate, formula_of
 from hf_moe.kernels.backend import FLOATS, HALF, backend_for, compute_dtype
 from hf_moe.kernels.cuda.ffn import Settings
 from hf_moe.kernels.ops import expansions, few_tokens, fused
-from hf_moe.kernels.ops.autograd import opaque, present
+from hf_moe.kernels.ops.autograd import opaque
 from hf_moe.kernels.ops.checks import (
     check_activation,
     check_assignments,

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hf_moe.gaps import present, spread
 from hf_moe.kernels.cuda import ffn, gemm, routing, tiles
 from hf_moe.kernels.cuda.ffn import Settings
 from hf_moe.kernels.cuda.projections import count_experts, padded_rank
 from hf_moe.kernels.ops import expansions, recomputation
-from hf_moe.kernels.ops.autograd import opaque, present, refuse_second_derivative
+from hf_moe.kernels.ops.autograd import opaque, refuse_second_derivative
 from hf_moe.kernels.runtime.routine import Routine, remembered
 from hf_moe.kernels.types import Packed
 
@@ -86,7 +87,7 @@ class _Eager(torch.autograd.Function):
             gradients = passes.backward_on_expanded((dy, *saved, *expanded))
         else:
             gradients = passes.backward((dy, *saved))
-        return None, *_spread(gradients, passes.wanted)
+        return None, *spread(gradients, passes.wanted)
 
 
 class _Traced(torch.autograd.Function):
@@ -102,12 +103,7 @@ class _Traced(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, *saved = ctx.saved_tensors
         gradients = _backward(dy.contiguous(), x, saved[:10], saved[10:], ctx.wanted, *ctx.settings)
-        return None, *_spread(gradients, ctx.wanted)
-
-
-def _spread(gradients: Sequence[Tensor], wanted: Sequence[int]) -> list[Tensor | None]:
-    remaining = iter(gradients)
-    return [next(remaining) if itemsize else None for itemsize in wanted]
+        return None, *spread(gradients, ctx.wanted)
 
 
 def _wanted(tensors: Sequence[Tensor | None]) -> list[int]:
@@ -228,7 +224,8 @@ def _launch_forward(
     finishes = not saves or recomputation.wants_output()
     plan = partial(_forward_routine, settings, tensors, saves, finishes=finishes)
     results = _run(remembered((ffn.forward, settings, saves, finishes), tensors, plan), tensors)
-    return results if finishes else [torch.empty_like(present(tensors)[0]), *results]
+    x: Any = tensors[0]
+    return results if finishes else [torch.empty_like(x), *results]
 
 
 def _launch_backward(

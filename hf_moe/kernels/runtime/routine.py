@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from hf_moe.compat.compiler import allocator, unobserved
+from hf_moe.gaps import present
 from hf_moe.kernels.runtime import driver
 from hf_moe.kernels.runtime.launch import Buffer, Launches, Scratch
 from hf_moe.kernels.runtime.params import Pointer
@@ -63,7 +64,7 @@ class Routine:
         self._layouts = layouts.copy()
         self._program = Program(scratch.gpu, launcher(*given, *buffers([*results])))
         room = torch.empty(scratch.end.offset, dtype=torch.uint8, device="meta")
-        self._allocate = allocator([result for result in (*results, room) if result is not None], device)
+        self._allocate = allocator(present((*results, room)), device)
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Queue the launches on torch's current stream, with `tensors` for those among the arguments."""
