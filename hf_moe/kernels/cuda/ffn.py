@@ -105,16 +105,16 @@ def backward(
         thin.append(gradients.of_factor(dh, x_narrow, d_up.b.mT, settings.up_scale))
     lora = yield from layer.lora(dh, layer.up_factors[::-1], beside=thin)
 
-    last = []
-    if d_down.stored is not None:
-        last.append(gradients.of_weight(dy_rows, scaled, d_down.weight))
+    last = []  # under uneven loads a weight's gradient ends raggedly, so the larger goes first and the rest fill in
+    with_bias = d_up.stored is not None and tiles.sums_bias(settings.backend, hidden)
+    if d_up.stored is not None:
+        last.append(gradients.of_weight(x_rows, dh, d_up.weight.mT, d_up.bias if with_bias else None))
     if dx is not None:
         weight = yield from layer.readable(up.weight.mT)
         dx_rows = dy_rows if isinstance(dy_rows, Buffer) and d_down.stored is None else layer.new_rows(hidden)
         last.append(partial(gemms.linear, dh, weight, dx_rows, None, lora))
-    with_bias = d_up.stored is not None and tiles.sums_bias(settings.backend, hidden)
-    if d_up.stored is not None:
-        last.append(gradients.of_weight(x_rows, dh, d_up.weight.mT, d_up.bias if with_bias else None))
+    if d_down.stored is not None:
+        last.append(gradients.of_weight(dy_rows, scaled, d_down.weight))
     if d_up.a is not None:
         last.append(gradients.of_factor(x_rows, lora.narrow, d_up.a))
     if d_up.bias is not None and not with_bias:
