@@ -138,7 +138,8 @@ class Gemms(NamedTuple):
         loop = instance("Mainloop", *tile, isinstance(a, Tokens), b.packing, slices)
         op, on, columns = instance(operation, rows.dtype, loop, *options), rows.scratch.gpu, tile.n_boxes // parts * BOX
         if backend == "sm90":
-            kernel, geometry = instance("Sm90", op, _HOPPER_BYTES), Geometry(0, 384, shared_bytes=_HOPPER_BYTES, cluster=2)
+            kernel = instance("Sm90", op, _HOPPER_BYTES)
+            geometry = Geometry(0, 384, shared_bytes=_HOPPER_BYTES, cluster=2)
         else:
             stage_bytes, columns = (2 + 2 * tile.n_boxes) * _BOX_BYTES, 2 * columns
             stages = min(on.shared_bytes // stage_bytes, 4)
