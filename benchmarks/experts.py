@@ -128,7 +128,7 @@ def measure(shape: Shape, rivals: list[str], skew: float) -> dict[str, float]:
     else:  # it copies an expert for every assignment
         known["batched_mm"] = partial(step, ALL_EXPERTS_FUNCTIONS["batched_mm"])
     contenders = {"hf_moe": partial(step, ours)} | {name: known[name] for name in rivals if name in known}
-    return race(contenders, rounds=3, seconds=0.12) | {"error": error}
+    return race(contenders, rounds=7, seconds=0.12) | {"error": error}
 
 
 def plot(figures: Figures, path: Path) -> None:

@@ -16,7 +16,7 @@ def race(contenders: Mapping[str, Callable[[], object]], rounds: int, seconds: f
     calls = {name: max(1, round(seconds / min(seconds_of(run), seconds_of(run)))) for name, run in contenders.items()}
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
-        for name in random.sample(list(contenders), len(contenders)):  # fixed orders favour some by 2% in every race
+        for name in random.sample(list(contenders), len(contenders)):  # a fixed order would favour the same ones
             # The clock follows the power drawn, with a lag. A lead-in keeps one contender's from helping the next.
             seconds_of(contenders[name], calls[name] // 2)
             samples[name].append(seconds_of(contenders[name], calls[name]))
