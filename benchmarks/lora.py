@@ -84,7 +84,7 @@ def measure(shape: Shape) -> dict[str, tuple[float, float]]:
         torch.cuda.reset_peak_memory_stats()
         run()
         peaks[way] = (torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()) / 2**20
-    return {way: (time, peaks[way]) for way, time in race(steps, rounds=3, seconds=0.1).items()}
+    return {way: (time, peaks[way]) for way, time in race(steps, rounds=7, seconds=0.1).items()}
 
 
 def main() -> None:

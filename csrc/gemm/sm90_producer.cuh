@@ -10,7 +10,7 @@
 // has four boxes, or two if the widest tile then gains a fourth stage, or more if it needs them. Stages take the rest.
 template <class Op> struct Pipeline {
   static constexpr int BARRIERS = 28 * BOX_BYTES, PORT_BARRIERS = BARRIERS + 112;
-  static constexpr int ONES = BARRIERS + 128, END = ONES + 8 * SLICE * 2;
+  static constexpr int ONES = BARRIERS + 128, ONES_BYTES = 8 * SLICE * 2, END = ONES + ONES_BYTES;
   static constexpr int STAGE_BOXES = Op::A_BOXES + Op::N_BOXES, NEEDED = Op::INPUTS + Op::OUTPUTS;
   static constexpr int PORT_BOXES = NEEDED > 4 ? NEEDED : STAGE_BOXES == 6 && NEEDED <= 2 ? 2 : 4;
   static constexpr int BYTES = BARRIERS - 2 * PORT_BOXES * BOX_BYTES;

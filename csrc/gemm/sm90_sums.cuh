@@ -6,14 +6,15 @@
 #include "gemm/sm90_producer.cuh"
 
 template <class Op, class Out = typename Op::BiasGradient> struct ColumnSums {
-  static constexpr int ONES = Pipeline<Op>::ONES;  // 8 columns of 16 terms, which serve for every slice
+  using Stages = Pipeline<Op>;
 
   int box;
   float sums[4] = {};
 
-  // Before the block's first barrier.
+  // Before the block's first barrier. One slice of 8 columns of ones serves for all.
   static void prepare() {
-    if (threadIdx.x < 64) reinterpret_cast<u32*>(dynamic_shared + ONES)[threadIdx.x] = pack<typename Op::Number>(1, 1);
+    u32* const ones = reinterpret_cast<u32*>(dynamic_shared + Stages::ONES);
+    if (threadIdx.x < Stages::ONES_BYTES / sizeof(u32)) ones[threadIdx.x] = pack<typename Op::Number>(1, 1);
     fence_async_proxy();
   }
 
@@ -22,8 +23,8 @@ template <class Op, class Out = typename Op::BiasGradient> struct ColumnSums {
 
   ColumnSums(const Tile& tile) : box(box_of(tile)) { pin(sums); }
 
-  void add(const Pipeline<Op>& stage) {
-    const u64 ones = describe_narrow(shared_address(dynamic_shared) + ONES);
+  void add(const Stages& stage) {
+    const u64 ones = describe_narrow(shared_address(dynamic_shared) + Stages::ONES);
 #pragma unroll
     for (int slice = 0; slice < SLICES; ++slice)
       wgmma_narrow<typename Op::Number>(sums, describe<true>(stage.b(box), slice), ones);

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from hf_moe.compat.autograd import saved_tensors_are_hooked
 from hf_moe.compat.compiler import let_vary
-from hf_moe.gaps import spread
+from hf_moe.gaps import present, spread
 
 LEAST_CHUNK = 2**24
 """Logits. No more than this many are simply computed."""
@@ -36,7 +36,7 @@ class Head(NamedTuple):
 
     @property
     def trains(self) -> bool:
-        return any(operand is not None and operand.requires_grad for operand in self.operands)
+        return any(operand.requires_grad for operand in present(self.operands))
 
 
 def cross_entropy(head: Head, steps: tuple[Step, ...], target: Tensor, ignore_index: int, reduction: str) -> Tensor:

@@ -30,7 +30,7 @@ def _on(name):
     with use_kernels(backend), pytest.MonkeyPatch.context() as patch:
         if large:  # as large experts are run
             patch.setattr(tiles, "splits", lambda *_: 1)
-            patch.setattr(tiles, "gathers", lambda *_: False)
+            patch.setattr(tiles, "gathers", lambda *_, is_x: False)
             patch.setattr(tiles, "decodes", lambda *_: False)
         patch.setattr(routine, "_remembered", {})
         yield "cuda"

@@ -114,7 +114,7 @@ def use_tile(monkeypatch, tile):
 @pytest.mark.parametrize("gpu", [pytest.param("sm90", marks=pytest.mark.gpu)], indirect=True)
 def test_every_hopper_tile_over_many_waves(gpu, tile, gathered, kind, monkeypatch):
     use_tile(monkeypatch, tile)
-    monkeypatch.setattr(tiles, "gathers", lambda *_: gathered)
+    monkeypatch.setattr(tiles, "gathers", lambda *_, is_x: gathered)
     check(make(gpu, BF16, tokens=12345, hidden=584, inner=1096, experts=5, **kind), BF16)
 
 

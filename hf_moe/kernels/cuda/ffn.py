@@ -51,7 +51,7 @@ def forward(
 
     yield from routing.rank("Sort", index, weights, flat_plan, num_experts)
     yield from layer.compact_factors()
-    x_rows = yield from layer.rows_of(x, True, y)  # a copy lies where the results will, and serves before them
+    x_rows = yield from layer.rows_of(x, y, is_x=True)  # a copy lies where the results will, and serves before them
     lora = yield from layer.lora(x_rows, layer.up_factors, x_narrow)
     weight = yield from layer.readable(up.weight, up_expanded)
     yield from layer.gemms.up(x_rows, weight, up.bias, lora, settings.formula, a, h)
@@ -88,8 +88,8 @@ def backward(
     scaled: Any = None if d_down.stored is None and d_down.a is None else layer.new_rows(down.weight.mT.out_features)
 
     yield from layer.compact_factors()
-    dy_rows = yield from layer.rows_of(dy, False)
-    x_rows = Tokens(x) if d_up.stored is None else (yield from layer.rows_of(x, True))
+    dy_rows = yield from layer.rows_of(dy, is_x=False)
+    x_rows = Tokens(x) if d_up.stored is None else (yield from layer.rows_of(x, is_x=True))
     if d_down.b is not None:
         yield from rows.scale(a_narrow, plan, a_narrow := a_narrow.new(*a_narrow.shape))
     lora: Any = yield from layer.lora(dy_rows, layer.down_factors[::-1])
@@ -157,11 +157,11 @@ class _Layer:
     def compact_factors(self) -> Launches:
         return projections.compact(self.up_factors + self.down_factors, self._settings.dtype)
 
-    def rows_of(self, tokens: Buffer, is_x: bool, room: Buffer | None = None) -> Making[Rows]:
+    def rows_of(self, tokens: Buffer, room: Buffer | None = None, *, is_x: bool) -> Making[Rows]:
         """The tokens as the GEMMs should take them: as they are, or copied to their sorted rows, which also casts."""
         backend, hidden = self._settings.backend, tokens.shape[1]
         ready = tokens.dtype == self._settings.dtype and not self._decodes
-        if ready and tiles.gathers(backend, self._wide, hidden, is_x):
+        if ready and tiles.gathers(backend, self._wide, hidden, is_x=is_x):
             return Tokens(tokens)
         room = self.new_rows(hidden) if room is None else room
         yield from rows.scatter(tokens, self.plan.rows, self._settings.top_k, room)

@@ -21,7 +21,7 @@ COOPERATIVE_256, PINGPONG_192, PINGPONG_128 = HOPPER = (Tile(1, 4), Tile(2, 3), 
 THIN = Tile(2, 1)
 
 
-def gathers(backend: str, wide: int, hidden: int, is_x: bool) -> bool:
+def gathers(backend: str, wide: int, hidden: int, *, is_x: bool) -> bool:
     """Whether GEMMs should gather x or dy, for an up-projection (`wide`, `hidden`), or have it copied first.
 
     On Hopper a gathering GEMM takes 10 to 30% longer than one fed by TMA, so the copy pays unless the GEMM is brief.

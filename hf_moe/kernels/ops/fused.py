@@ -5,7 +5,7 @@ Eager code runs routines that it has looked up once for both directions. Traced 
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -169,9 +169,10 @@ def _backward_routine(
 
 
 def _gatherable(tokens: Tensor, parts: Sequence[Any], settings: Settings) -> Tensor:
-    """The copy to sorted rows casts on its way, but a GEMM that gathers cannot."""
+    """The copy to sorted rows casts on its way, but a GEMM that gathers cannot. Where only x would be gathered, that
+    gains less than a cast costs, so dy's rule decides for both."""
     adapted = parts[_UP_A] is not None or parts[_DOWN_A] is not None
-    gathered = tiles.gathers(settings.backend, parts[_UP].shape[1], tokens.shape[1], False)
+    gathered = tiles.gathers(settings.backend, parts[_UP].shape[1], tokens.shape[1], is_x=False)
     return tokens.to(settings.dtype) if adapted or gathered else tokens
 
 
@@ -224,8 +225,7 @@ def _launch_forward(
     finishes = not saves or recomputation.wants_output()
     plan = partial(_forward_routine, settings, tensors, saves, finishes=finishes)
     results = _run(remembered((ffn.forward, settings, saves, finishes), tensors, plan), tensors)
-    x: Any = tensors[0]
-    return results if finishes else [torch.empty_like(x), *results]
+    return results if finishes else [torch.empty_like(cast(Tensor, tensors[0])), *results]
 
 
 def _launch_backward(
