@@ -23,7 +23,6 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     # Child processes test this checkout, whatever their working directory and whatever is installed.
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    os.environ["HF_MOE_ATTENTION_KERNELS"] = "1"  # They are off by default, and the GPU tests must reach them.
     # Tokenized test data stays out of the user's cache.
     cache = tempfile.TemporaryDirectory()
     config.add_cleanup(cache.cleanup)

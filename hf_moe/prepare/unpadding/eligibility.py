@@ -1,11 +1,9 @@
 """Which models compute the same for an example in a shared row as they do for that example alone."""
 
 import inspect
-import os
 from collections.abc import Iterator
 from functools import cache
 
-import torch
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -22,12 +20,7 @@ def unpadding_obstacle(model: nn.Module) -> str | None:
 
 
 def attention_obstacle(decoder: PreTrainedModel) -> str | None:
-    """Return why hf_moe's attention may not stand in for that of `decoder`, or None if it may.
-
-    It replaces only Transformers' default attention, and on a machine with a GPU only if the user asks for it.
-    """
-    if torch.cuda.is_available() and os.environ.get("HF_MOE_ATTENTION_KERNELS") != "1":
-        return "hf_moe's attention kernels are off (HF_MOE_ATTENTION_KERNELS=1 turns them on)"
+    """Return an obstacle if the user has chosen an attention. hf_moe stands in only for Transformers' default."""
     usual = "sdpa" if supports_attention(decoder, "sdpa") else "eager"
     if (implementation := attention_implementation(decoder.config)) != usual:
         return f"attn_implementation is {implementation!r}, and not the default {usual!r}"

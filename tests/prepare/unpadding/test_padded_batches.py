@@ -3,7 +3,6 @@
 import copy
 import pickle
 from contextlib import contextmanager
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from transformers import Trainer
 from transformers.integrations.neftune import activate_neftune
 
 from hf_moe import find_moe, moe_losses, prepare_moe
-from hf_moe.prepare.unpadding import eligibility, unpadding_obstacle
+from hf_moe.prepare.unpadding import unpadding_obstacle
 from tests.helpers import FAMILIES, PAD, perturb, random_ids, relative_error, slow_but, tiny_moe, tiny_trainer
 from tests.prepare.experts.models import adapt
 from tests.stock_models import served_types, tiny_config, tiny_stock
@@ -192,18 +191,6 @@ def test_neftune_keeps_the_strength_that_the_padded_length_gives_it():
     model(**batch)
     assert noise[0].shape[:2] == (1, 28) and embeddings.neftune_noise_alpha == 5.0
     assert noise[0].abs().max().item() == pytest.approx(5.0 / (LENGTH * 32) ** 0.5, rel=0.01)
-
-
-def test_a_machine_with_a_gpu_keeps_the_padding_unless_the_attention_kernels_are_asked_for(monkeypatch):
-    stock, batch = stock_model("mixtral"), batch_with("left")
-    model, expected = prepare_moe(copy.deepcopy(stock)), loss_and_gradients(stock, batch)
-    monkeypatch.setattr(eligibility, "torch", SimpleNamespace(cuda=SimpleNamespace(is_available=lambda: True)))
-    with embedded_shapes(model) as shapes:
-        assert_same(loss_and_gradients(model, batch), expected)
-        monkeypatch.delenv("HF_MOE_ATTENTION_KERNELS")
-        assert_same(loss_and_gradients(model, batch), expected)
-    assert shapes == [(1, batch["attention_mask"].sum()), (3, LENGTH)]
-    assert "HF_MOE_ATTENTION_KERNELS=1" in unpadding_obstacle(model)
 
 
 def test_a_copy_drops_its_padding_too_and_a_chosen_attention_does_not():
