@@ -27,6 +27,8 @@ class Setup(NamedTuple):
         max_length: The most tokens in an example.
         load_copy: Loads the model once more, as it is before training.
         has_trained_adapter: Whether the model's adapter comes from an earlier run. A new one changes nothing yet.
+        frozen_keep_gib: The `keep_gib` with which to offload the experts of the task's `frozen_model`, or None to
+            leave them all on the device.
     """
 
     model: Any
@@ -35,6 +37,7 @@ class Setup(NamedTuple):
     max_length: int
     load_copy: Callable[[], Any]
     has_trained_adapter: bool
+    frozen_keep_gib: float | None = None
 
 
 class Rollouts(NamedTuple):
@@ -42,6 +45,24 @@ class Rollouts(NamedTuple):
 
     per_row: int
     tokens: int
+
+
+class FrozenModel(NamedTuple):
+    """Another model that a task runs and never trains, as far as a run must know it to plan its memory.
+
+    Attributes:
+        role: What it is to the task, such as "teacher".
+        config: Its config.
+        dtype: The dtype of its weights, or None for that of its checkpoint.
+        expert_format: The format of its experts, if they are quantized as they load.
+        can_be_offloaded: Whether the task loads it with `Setup.frozen_keep_gib`.
+    """
+
+    role: str
+    config: PreTrainedConfig
+    dtype: Any = None
+    expert_format: str | None = None
+    can_be_offloaded: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,6 +84,8 @@ class Task:
         learns_next_token: Whether its loss is the model's own, a sum over labelled tokens. Only then can the experts
             be sharded, and only then does the loss show whether the model is sound.
         scores: Whether the model gets a new head that gives one score for a text, in place of its language head.
+        has_reference: Says, given its config, whether it also runs the model as it was before training.
+        frozen_model: Returns, given its config, any other model that it loads.
         joined_passes: For any other loss, a subclass of `JoinedPasses` that can join its micro-batches. Its static
             method `obstacle` takes the model's plan and the config, and says why it cannot in some run.
     """
@@ -79,6 +102,8 @@ class Task:
     rollouts: Callable[[Any], Rollouts] | None = None
     learns_next_token: bool = False
     scores: bool = False
+    has_reference: Callable[[Any], bool] = lambda arguments: False
+    frozen_model: Callable[[Any], FrozenModel | None] = lambda arguments: None
     joined_passes: Any = None
 
 
