@@ -20,6 +20,7 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from hf_moe import prepare_moe, quantize_experts
+from hf_moe.kernels.formats import FORMATS
 
 
 class Shape(NamedTuple):
@@ -37,7 +38,6 @@ SHAPES = {
     "gpt-oss-20b": Shape("gpt_oss", 8192, 2880, 2880, 32, 4),
     "mixtral": Shape("mixtral", 8192, 4096, 14336, 8, 2),
 }
-FORMATS = ["nf4", "mxfp4", "fp8"]
 
 
 def adapted_experts(shape: Shape, way: str) -> nn.Module:
@@ -97,7 +97,7 @@ def main() -> None:
     torch.set_default_device("cuda")
     for name in args.shapes:
         for way, (time, peak) in measure(SHAPES[name]).items():
-            print(f"{name:17}{way:8}{time:8.3f} ms {peak:6.0f} MiB", flush=True)
+            print(f"{name:17}{way:12}{time:8.3f} ms {peak:6.0f} MiB", flush=True)
 
 
 if __name__ == "__main__":

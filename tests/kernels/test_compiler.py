@@ -33,6 +33,7 @@ def kernels_of(architecture):
             make("cpu", torch.bfloat16, 40, activation=interleaved).quantize("nf4").adapt().run()
             with torch.no_grad():
                 make("cpu", torch.bfloat16, 1).quantize("fp8").forward()
+                make("cpu", torch.bfloat16, 1).quantize("int4").forward()
                 router_logits(torch.zeros(1, 8), torch.zeros(2, 8))
             rows, weight = torch.zeros(3, 6, requires_grad=True), torch.zeros(1, 7, 6, requires_grad=True)
             grouped_matmul(rows, weight, torch.tensor([0, 3])).sum().backward()
@@ -42,6 +43,7 @@ def kernels_of(architecture):
         else:
             with torch.no_grad():
                 make("cpu", torch.bfloat16).quantize("mxfp4").adapt(names=["down"]).forward()
+                make("cpu", torch.bfloat16).quantize("nvfp4").adapt(names=["down"]).forward()
     return gpu.loaded
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hf_moe.kernels.cuda.generations import GENERATIONS
-from hf_moe.kernels.formats import FORMATS
+from hf_moe.kernels.formats import FORMATS, dequantize, nvfp4, quantize
 from tests.kernels.cases import TOLERANCE, assert_identical, assert_near, change_hopper, check, interleaved, make
 from tests.kernels.dry_run import dry_run
 
@@ -16,6 +16,8 @@ KINDS = {
 }
 kinds = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 formats = pytest.mark.parametrize("format", FORMATS)
+# The others differ from one of these only in where a scale lies.
+main_formats = pytest.mark.parametrize("format", MAIN_FORMATS := ["nf4", "mxfp4", "nvfp4", "fp8"])
 FEW_AND_RAGGED = {"tokens": 13, "hidden": 3208, "inner": 1096}
 SLACK = 0.01 / TOLERANCE[BF16]  # LoRA's narrow activations are rounded too
 
@@ -71,7 +73,7 @@ def test_float32_tokens_and_adapters_under_autocast(gpu, transposed):
     assert_near(actual, case.expected(), SLACK * TOLERANCE[BF16])
 
 
-@formats
+@main_formats
 @pytest.mark.parametrize("kind", ["swiglu", "gpt-oss"])
 @pytest.mark.parametrize("tokens", [3, 300])
 def test_quantized(anywhere, format, kind, tokens):
@@ -82,7 +84,7 @@ def test_quantized(anywhere, format, kind, tokens):
 @pytest.mark.parametrize("tokens", [3, 300])
 @pytest.mark.parametrize(
     ("format", "kind"),
-    [(None, "swiglu"), (None, "gpt-oss"), ("nf4", "swiglu"), ("mxfp4", "gpt-oss"), ("fp8", "swiglu")],
+    [(None, "swiglu"), (None, "gpt-oss"), *((name, "gpt-oss" if name == "mxfp4" else "swiglu") for name in FORMATS)],
 )
 def test_partial_tiles_in_each_format(gpu, format, kind, tokens):
     case = make(gpu, BF16, tokens, hidden=320, **KINDS[kind])
@@ -105,7 +107,30 @@ def test_the_kernels_decode_as_the_reference_does_bit_for_bit(gpu, format, token
     assert_identical(quantized, case.run())
 
 
-@pytest.mark.parametrize("format", [None, *FORMATS])
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.parametrize("tokens", [3, 300, 5000])
+def test_the_kernels_give_each_row_of_nvfp4_its_own_multiplier_and_divisor(gpu, dtype, tokens):
+    case = make(gpu, dtype, tokens, hidden=320, inner=576).quantize("nvfp4")
+    for name, weight in case.quantized.items():
+        for stored in weight.scales:
+            factors, blocks = nvfp4.Scales.split(stored, weight.shape[1])
+            stored.copy_(nvfp4.Scales(factors * (1 + torch.rand_like(factors)), blocks).joined())
+        case.leaves[name] = dequantize(weight, dtype)
+    quantized = case.run()
+    case.quantized = {}
+    assert_identical(quantized, case.run())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["nvfp4", "int4", "int4_g128", "fp8_channel"])
+def test_a_gpu_rounds_as_the_cpu_does(format):
+    """An export quantizes on the CPU again what was quantized on a GPU for training."""
+    weight = torch.randn(8, 256, 320).bfloat16()
+    on_gpu, on_cpu = quantize(weight.cuda(), format).to("cpu"), quantize(weight, format)
+    assert torch.equal(on_gpu.codes, on_cpu.codes) and torch.equal(on_gpu.scales, on_cpu.scales)
+
+
+@pytest.mark.parametrize("format", [None, *MAIN_FORMATS])
 def test_many_waves_repeat_bit_for_bit(gpu, format, monkeypatch):
     decodes = GENERATIONS["sm90"].decodes(1, 1)
     change_hopper(monkeypatch, decodes=lambda *_: decodes)  # however many rows
@@ -117,7 +142,7 @@ def test_many_waves_repeat_bit_for_bit(gpu, format, monkeypatch):
         assert_identical(case.run(), first)
 
 
-@formats
+@main_formats
 def test_ragged_tiles_followed_by_idle_ones(gpu, format):
     """gpt-oss on a short batch: an odd number of tiles across, and experts that end anywhere in a tile."""
     case = make(gpu, BF16, tokens=2048, hidden=2880, inner=2880, experts=32, k=4, **KINDS["gpt-oss"])
@@ -142,7 +167,7 @@ def test_backward_keeps_no_expanded_weight(anywhere, format):
     assert max(tensor.numel() for tensor in saved if tensor.is_floating_point()) < case.leaves["down"].numel() / 8
 
 
-@formats
+@main_formats
 def test_another_layer_between_the_two_passes_changes_no_gradient(gpu, format):
     case, other = (make(gpu, BF16, tokens=600).quantize(format).adapt() for _ in range(2))
 

@@ -1,7 +1,7 @@
-"""Block FP8, with the same bits as Qwen3 and DeepSeek: E4M3 values, and a scale for a block of 128 by 128 weights.
+"""FP8: E4M3 values, with a scale for 128 by 128 weights as in Qwen3 and DeepSeek, or for each row, called a channel.
 
 codes   int8 (E, out, in), the bits of an E4M3
-scales  int32 (E, ceil(out / 128), ceil(in / 128)), the bits of a float32
+scales  int32 (E, ceil(out / 128), ceil(in / 128)) or (E, out, 1), the bits of a float32
 """
 
 import torch
@@ -10,9 +10,11 @@ from torch.nn import functional
 
 from hf_moe.kernels.formats.mxfp4 import powers_of_two
 from hf_moe.kernels.formats.record import Format, PublishedLayout
+from hf_moe.kernels.formats.tables import divide
 
 BLOCK = 128
 E4M3 = torch.float8_e4m3fn
+_ANY_WIDTH = 2**30
 
 
 def scale_values(scales: Tensor) -> Tensor:
@@ -38,6 +40,16 @@ def _decode(codes: Tensor, scales: Tensor) -> Tensor:
 def _for_each_weight(scales: Tensor, shape: torch.Size) -> Tensor:
     height, width = shape
     return scales.repeat_interleave(BLOCK, 0)[:height].repeat_interleave(BLOCK, 1)[:, :width]
+
+
+def _encode_channels(weight: Tensor) -> tuple[Tensor, Tensor]:
+    largest = weight.abs().amax(1, keepdim=True)
+    scales = divide(largest.where(largest > 0, 1), torch.finfo(E4M3).max)
+    return (weight / scales).to(E4M3).view(torch.int8), scales.view(torch.int32)
+
+
+def _decode_channels(codes: Tensor, scales: Tensor) -> Tensor:
+    return codes.view(E4M3).float() * scales.view(torch.float32)
 
 
 LAYOUT = PublishedLayout(
@@ -66,6 +78,15 @@ FP8 = Format(
     width_multiple=32,
     encode=_encode,
     decode=_decode,
-    cuda_decoder="Fp8",
+    cuda_decoder="BlockFp8",
     published=LAYOUT,
+)
+
+FP8_CHANNEL = FP8._replace(
+    name="fp8_channel",
+    block=(1, _ANY_WIDTH),
+    encode=_encode_channels,
+    decode=_decode_channels,
+    cuda_decoder="ChannelFp8",
+    published=None,
 )

@@ -20,14 +20,19 @@ def powers_of_two(exponents: Tensor) -> Tensor:
     return (exponents.int() << 23).clamp(min=1 << 22).view(torch.float32)  # the least, 2^-127, is subnormal
 
 
+def nearest_codes(values: Tensor) -> Tensor:
+    """Round a matrix to E2M1, with ties to even. Return its codes, two to a byte and the low nibble first."""
+    magnitudes = values.abs()
+    down, up = nearest(magnitudes, MAGNITUDES), nearest(magnitudes, MAGNITUDES, ties_up=True)
+    codes = down.where(down % 2 == 0, up) | values.signbit().to(torch.uint8) << 3
+    return codes[:, ::2] | codes[:, 1::2] << 4
+
+
 def _encode(weight: Tensor) -> tuple[Tensor, Tensor]:
     blocks = weight.unflatten(1, (-1, BLOCK))
     # The scale is the least power of two under which the block's largest magnitude rounds to 6 or less.
     scales = (torch.frexp(blocks.abs().amax(-1) / 7).exponent + 127).clamp(1, 254).to(torch.uint8)
-    magnitudes = blocks.abs() / powers_of_two(scales)[..., None]
-    down, up = nearest(magnitudes, MAGNITUDES), nearest(magnitudes, MAGNITUDES, ties_up=True)
-    codes = (down.where(down % 2 == 0, up) | blocks.signbit().to(torch.uint8) << 3).flatten(1)  # ties go to even
-    return codes[:, ::2] | codes[:, 1::2] << 4, scales
+    return nearest_codes((blocks / powers_of_two(scales)[..., None]).flatten(1)), scales
 
 
 def _decode(codes: Tensor, scales: Tensor) -> Tensor:

@@ -59,14 +59,19 @@ class Format(NamedTuple):
     """The usual layout of published checkpoints, if there are any."""
     other_layouts: tuple[PublishedLayout, ...] = ()
     """Layouts in which other publishers store the same bits."""
+    scales_before_blocks: int = 0
+    """How many elements for each row come before the blocks' scales. With any, an expert's scales are one vector."""
 
     def codes_shape(self, shape: tuple[int, ...]) -> Shape:
         num_experts, height, width = shape
         return num_experts, height, width // self.codes_per_element
 
-    def scales_shape(self, shape: tuple[int, ...]) -> Shape:
+    def scales_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         (num_experts, height, width), (block_height, block_width) = shape, self.block
-        return num_experts, -(-height // block_height), -(-width // block_width)
+        down, across = -(-height // block_height), -(-width // block_width)
+        if self.scales_before_blocks:
+            return num_experts, height * self.scales_before_blocks + down * across
+        return num_experts, down, across
 
     def nbytes(self, shape: tuple[int, ...]) -> int:
         """Return the memory that weights of this shape take, with their scales."""

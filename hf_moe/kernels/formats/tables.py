@@ -21,6 +21,11 @@ def look_up(table: Table, even: Tensor, odd: Tensor, scales: Tensor) -> Tensor:
     return (values.view(*scales.shape, -1) * scales[..., None]).flatten(1)
 
 
+def divide(x: Tensor, divisor: float) -> Tensor:
+    """Return `x / divisor`, with the same bits on every device. Given a number, a GPU multiplies by its reciprocal."""
+    return x / x.new_full((), divisor)
+
+
 @cache  # a copy from the host could not be captured in a CUDA graph
 def _on_device(table: Table, device: torch.device) -> Tensor:
     return torch.tensor(table, dtype=torch.float32, device=device)

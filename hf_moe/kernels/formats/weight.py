@@ -5,12 +5,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hf_moe.kernels.formats.fp8 import FP8
+from hf_moe.kernels.formats.fp8 import FP8, FP8_CHANNEL
+from hf_moe.kernels.formats.int4 import INT4, INT4_F32, INT4_G128
 from hf_moe.kernels.formats.mxfp4 import MXFP4
 from hf_moe.kernels.formats.nf4 import NF4
+from hf_moe.kernels.formats.nvfp4 import NVFP4
 from hf_moe.kernels.formats.record import PublishedLayout, Shape
 
-FORMATS = {format.name: format for format in (NF4, MXFP4, FP8)}
+FORMATS = {format.name: format for format in (NF4, MXFP4, NVFP4, INT4, INT4_G128, INT4_F32, FP8, FP8_CHANNEL)}
 
 
 class QuantizedWeight(NamedTuple):

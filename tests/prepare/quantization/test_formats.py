@@ -15,6 +15,7 @@ from tests.helpers import relative_error
 from tests.kernels.cases import make
 from tests.kernels.dry_run import dry_run
 
+ERRORS = {"nf4": 0.1, "nvfp4": 0.1, "int4": 0.1, "fp8": 0.03, "fp8_channel": 0.03}
 dtypes = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 
 
@@ -53,15 +54,23 @@ def test_fp8_decodes_as_transformers_does(shape, dtype):
     assert same_bits(dequantize(quantized, expected.dtype)[0], expected[: shape[0], : shape[1]])
 
 
-@pytest.mark.parametrize(("format", "error"), [("nf4", 0.1), ("mxfp4", 0.12), ("fp8", 0.03)])
-def test_quantizing_rounds_well_and_only_once(format, error):
+@pytest.mark.parametrize("format", FORMATS)
+def test_quantizing_rounds_well(format):
+    weight = torch.randn(2, 200, 320)
+    weight[0, :128] = 0
+    _, codes, scales = quantized = quantize(weight, format)
+    rounded = dequantize(quantized, torch.float32)
+    assert relative_error(rounded, weight) < ERRORS.get(format, 0.12) and not rounded[0, :128].any()
+    assert codes.nbytes + scales.nbytes == quantized_bytes(weight.shape, format)
+    assert not dequantize(quantize(0 * weight, format), torch.float32).any()
+
+
+@pytest.mark.parametrize("format", ["nf4", "mxfp4", "nvfp4", "fp8", "fp8_channel"])
+def test_quantizing_again_changes_nothing(format):
     weight = torch.randn(2, 200, 320)
     weight[0, :128] = 0
     rounded = dequantize(quantize(weight, format), torch.float32)
-    assert relative_error(rounded, weight) < error and not rounded[0, :128].any()
     torch.testing.assert_close(dequantize(quantize(rounded, format), torch.float32), rounded)
-    _, codes, scales = quantize(weight, format)
-    assert codes.nbytes + scales.nbytes == quantized_bytes(weight.shape, format)
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -97,8 +97,8 @@ def test_what_cannot_be_done_is_named(tmp_path):
         results(model)
     with pytest.raises(ValueError, match="Call hf_moe.dequantize_experts"):
         adapt(model).merge_and_unload()  # with no forward pass and no prepare_moe before
-    with pytest.raises(ValueError, match="'int4' is no format"):
-        ExpertQuantizationConfig("int4")
+    with pytest.raises(ValueError, match="'int3' is no format"):
+        ExpertQuantizationConfig("int3")
     with pytest.raises(ValueError, match="Linear has no stacked feed-forward experts"):
         quantize_experts(torch.nn.Linear(2, 2), "nf4")
 

@@ -17,7 +17,6 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, MixtralConfig, MixtralForCausalLM
 
 from hf_moe import dequantize_experts, load_packed, prepare_moe, quantize_experts
-from hf_moe.kernels.formats import FORMATS
 from hf_moe.prepare.quantization import without_quantization
 from tests.kernels.cases import assert_identical
 from tests.prepare.experts.models import adapt, build, experts_of
@@ -112,7 +111,7 @@ def test_a_program_that_never_imports_hf_moe_is_refused_or_gets_the_model_with_t
     torch.testing.assert_close(torch.load(tmp_path / "logits.pt"), model(torch.arange(16)[None]).logits)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", ["nf4", "mxfp4", "nvfp4", "fp8"])
 def test_the_stub_opens_transformers_own_classes_and_goes_when_the_experts_are_plain(format, tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     monkeypatch.setattr(sys, "path", [*sys.path])
