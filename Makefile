@@ -28,6 +28,13 @@ test-gpu: $(VENV)/.installed-dev
 	$(BIN)/pytest -m "gpu or multi_gpu" --require-gpu
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(MEMCHECK) $(BIN)/pytest tests/kernels -m sanitize --require-gpu
 
+# The GPU tests again, as on cards with 99 and 163 KB of shared memory. For a few: make test-other-cards CARD_TESTS=sanitize
+CARD_TESTS ?= gpu
+.PHONY: test-other-cards
+test-other-cards: $(VENV)/.installed-dev
+	$(BIN)/pytest --card rtx -m "gpu and $(CARD_TESTS)" --require-gpu
+	$(BIN)/pytest --card a100 -m "gpu and $(CARD_TESTS)" --require-gpu
+
 # The checks that are too long for CI, or need other programs.
 .PHONY: test-types test-harness test-runtimes test-lowest
 test-types: $(VENV)/.installed-dev

@@ -15,6 +15,7 @@ GPU_MARKS = ("gpu", "multi_gpu")
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail the selected GPU tests where they cannot run")
+    parser.addoption("--card", choices=["rtx", "a100"], help="run the GPU tests as on this card; see other_cards.py")
     parser.addoption("--no-skips", action="store_true", help="fail any test that would skip, but for want of a GPU")
     parser.addoption("--sweep", action="store_true", help="convert every model type, not just a few")
     parser.addoption("--data-dir", type=Path, default=ROOT.parent / "shared" / "data", help="a folder of real text")
@@ -81,6 +82,16 @@ def _no_kernel_from_the_hub():
     """PEFT imports bitsandbytes, which on some CPUs asks the Hub for a kernel, and does without if that fails."""
     refusal = patch("kernels.get_kernel", side_effect=OSError("tests take no kernel from the Hub"))
     with refusal if find_spec("kernels") else nullcontext():
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _other_card(request):
+    with pytest.MonkeyPatch.context() as patcher:
+        if card := request.config.getoption("--card"):
+            from tests.other_cards import imitate  # most runs need not import hf_moe here
+
+            imitate(card, patcher)
         yield
 
 

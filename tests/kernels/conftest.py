@@ -3,6 +3,7 @@ import torch
 
 from hf_moe import use_kernels
 from hf_moe.kernels.cuda import tiles
+from hf_moe.kernels.cuda.generations import GENERATIONS
 from hf_moe.kernels.runtime import routine
 from tests.kernels.cases import change_hopper
 
@@ -23,7 +24,7 @@ def anywhere(request):
 
 def _on(name):
     backend, _, large = name.partition("-")
-    if backend == "sm90" and torch.cuda.get_device_capability() != (9, 0):
+    if not GENERATIONS[backend].runs_on(torch.cuda.get_device_capability()):
         pytest.skip("needs a Hopper GPU")
     # Leave NaN in the memory that the allocator hands out next, so that a result that was never written shows.
     junk = [torch.full((size,), torch.nan, device="cuda") for size in [2**17] * 16 + [2**25]]
