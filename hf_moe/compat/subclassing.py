@@ -4,7 +4,6 @@ These names hold from Transformers 5.17 to 5.27, and from torch 2.11 to 2.13.
 """
 
 import copy
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 from torch import distributed, nn
@@ -82,16 +81,3 @@ def with_children(module: nn.Module, children: dict[str, Any]) -> nn.Module:
 def lookalike(original: type, bases: tuple[type, ...], **members: Any) -> Any:
     """Make a class with the name and module of `original`, by which Transformers finds a model's source."""
     return type(original.__name__, bases, {"__module__": original.__module__, **members})
-
-
-def load_after(
-    prepare: Callable[[PreTrainedModel], None], cls: type[PreTrainedModel], *args: Any, **kwargs: Any
-) -> Any:
-    """Call `cls.from_pretrained(*args, **kwargs)`, and let `prepare` change the model before its weights load."""
-
-    def load_weights(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
-        model.__class__ = cls
-        prepare(model)
-        return cls._load_pretrained_model(model, *args, **kwargs)
-
-    return lookalike(cls, (cls,), _load_pretrained_model=staticmethod(load_weights)).from_pretrained(*args, **kwargs)

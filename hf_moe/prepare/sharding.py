@@ -1,10 +1,11 @@
 """Expert parallelism: the experts are spread over the ranks of a group, and FSDP2 shards all other weights."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import distributed
+from torch import distributed, nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
@@ -13,12 +14,14 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from hf_moe.compat.fsdp import adopt_trainer, announce_fsdp, count_processes, join_processes, set_timeout
+from hf_moe.compat.loader import pass_on_plain_shape
 from hf_moe.compat.models import switch_experts, unwrap_compiled
-from hf_moe.compat.subclassing import load_after, lookalike
+from hf_moe.compat.subclassing import lookalike
 from hf_moe.compat.trainer import FindsTrainer
 from hf_moe.nn.parallel import Schedule
 from hf_moe.nn.parallel.mesh import MeshExchange, check_sizes, expert_mesh, keep_own_experts, stage_state_on_host
 from hf_moe.prepare.lora.fusion import fuse_adapters
+from hf_moe.prepare.placement import LayerSize, Placement, Share
 from hf_moe.prepare.sites import StockSite, base_model_of, find_moe, require_moe
 
 
@@ -46,8 +49,8 @@ def shard_experts(
     data-parallel replicas, and within a group the other weights are sharded too. From here on, every rank must take
     part in each forward and backward pass, `generate`, `save_pretrained` and `push_to_hub`.
 
-    `convert_to_moe` and a converted model's `from_pretrained` take the last two arguments too, and never build the
-    other ranks' experts.
+    `load_moe`, `convert_to_moe` and a converted model's `from_pretrained` take the last two arguments too, and never
+    read or build the other ranks' experts.
 
     Args:
         model: A converted model or one of Transformers' own MoEs, bare or inside a `PeftModel`. Its experts may be
@@ -60,12 +63,11 @@ def shard_experts(
         raise ValueError(f"shard_experts needs a Transformers model, not a {type(model).__name__}. See MoELayer.")
     if isinstance(model, FSDPModule):
         raise ValueError("The model is sharded already. To change the layout, save it and load it with the new one.")
-    if len(sizes := {site.num_experts for site in sites}) > 1:
-        raise ValueError(f"shard_experts needs layers of one size, not of {sorted(sizes)} experts. Train it unsharded.")
+    num_experts = _common_size(site.num_experts for site in sites)
     for site in sites:
         if obstacle := site.obstacle_to_spreading():
             raise ValueError(f"The experts of {site.name} cannot be sharded: they {obstacle}.")
-    sharding = plan_sharding(expert_parallel_size, sites[0].num_experts, schedule)
+    sharding = plan_sharding(expert_parallel_size, num_experts, schedule)
     if any(isinstance(site, StockSite) for site in sites):
         switch_experts(base_model_of(model), "hf_moe")  # other implementations expect to hold all the experts
     distribute(model, sharding)
@@ -84,23 +86,39 @@ def plan_sharding(expert_parallel_size: int, num_experts: int, schedule: Schedul
     return Sharding(expert_mesh(expert_parallel_size, join_processes().type), num_experts, schedule)
 
 
+class OwnExperts(Placement):
+    """Loads a model for `shard_experts`. Each rank reads only its own experts, and quantizes them on its own device."""
+
+    def __init__(self, expert_parallel_size: int, schedule: Schedule | None = None, device_map: Any = None) -> None:
+        """Take the arguments of `shard_experts`, and refuse any `device_map` that is meant for `from_pretrained`."""
+        if device_map is not None:
+            raise ValueError(f"device_map={device_map!r} and expert_parallel_size both place weights. Give one.")
+        self.size, self.schedule = expert_parallel_size, schedule
+
+    def shares(self, layers: list[LayerSize]) -> list[Share]:
+        self.sharding = plan_sharding(self.size, _common_size(layer.num_experts for layer in layers), self.schedule)
+        return [Share.on(join_processes(), self.sharding.experts)] * len(layers)
+
+    def after_loading(self, model: nn.Module) -> None:
+        """Make the experts' weights DTensors, by whose shapes PEFT and `prepare_moe` count the experts of all ranks."""
+        num_experts = self.sharding.num_experts
+        for site in find_moe(model):
+            own = dict(site.experts.named_parameters(recurse=False))
+            keep_own_experts(site.experts, self.sharding.mesh, num_experts)
+            for name, parameter in own.items():
+                pass_on_plain_shape(parameter, getattr(site.experts, name), num_experts)
+
+    def finish(self, model: Any) -> Any:
+        return shard_experts(model, self.size, self.schedule)
+
+
 def load_sharded(
     cls: type[PreTrainedModel], expert_parallel_size: int, schedule: Schedule | None, *args: Any, **kwargs: Any
 ) -> Any:
-    """Call `cls.from_pretrained(*args, **kwargs)`, such that each rank reads only its own experts."""
-    if kwargs.get("device_map") is not None:
-        raise ValueError(f"device_map={kwargs['device_map']!r} and expert_parallel_size both place weights. Give one.")
-    if kwargs.get("quantization_config") is not None:
-        raise ValueError(
-            "quantization_config quantizes entire weights, and expert_parallel_size reads parts of them. Load the "
-            "model with quantization_config alone, add the adapter, and then call shard_experts."
-        )
-
-    def place(model: PreTrainedModel) -> None:  # Transformers reads just the local slice of a DTensor
-        _place_experts(model, plan_sharding(expert_parallel_size, find_moe(model)[0].num_experts, schedule))
-
-    loaded = load_after(place, cls, *args, **kwargs)
-    shard_experts(loaded[0] if kwargs.get("output_loading_info") else loaded, expert_parallel_size, schedule)
+    """Call `cls.from_pretrained(*args, **kwargs)` for a converted model, such that each rank reads only its experts."""
+    placement = OwnExperts(expert_parallel_size, schedule, kwargs.get("device_map"))
+    loaded = placement.placing(cls).from_pretrained(*args, **kwargs)
+    placement.finish(loaded[0] if kwargs.get("output_loading_info") else loaded)
     return loaded
 
 
@@ -146,6 +164,13 @@ def gather_state(model: Any) -> dict[str, Any]:
             if distributed.get_rank() == 0:
                 state[key] = unsharded.cpu()
     return state
+
+
+def _common_size(counts: Iterable[int]) -> int:
+    """Return the number of experts that every layer has, given the `counts` of them."""
+    if len(sizes := set(counts)) > 1:
+        raise ValueError(f"shard_experts needs layers of one size, not of {sorted(sizes)} experts. Train it unsharded.")
+    return sizes.pop()
 
 
 def _place_experts(model: PreTrainedModel, sharding: Sharding) -> None:

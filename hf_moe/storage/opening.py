@@ -6,8 +6,11 @@ from typing import Any
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import GENERATION_CONFIG_NAME
 
+from hf_moe.nn.parallel import Schedule
 from hf_moe.prepare.model import prepare_moe
-from hf_moe.prepare.quantization import ExpertQuantizationConfig, load_packed
+from hf_moe.prepare.placement import Placement
+from hf_moe.prepare.quantization import ExpertQuantizationConfig, load_packed, quantize_experts
+from hf_moe.prepare.sharding import OwnExperts
 from hf_moe.prepare.sites import require_moe
 from hf_moe.storage.adapters import apply_adapter, is_adapter, read_adapter_config
 from hf_moe.storage.bases import Base, find_base
@@ -27,7 +30,16 @@ from hf_moe.storage.loading import (
 )
 
 
-def load_moe(path: Name, *, base: Name | None = None, is_trainable: bool = False, **options: Any) -> Any:
+def load_moe(
+    path: Name,
+    *,
+    base: Name | None = None,
+    is_trainable: bool = False,
+    peft_config: Any = None,
+    expert_parallel_size: int | None = None,
+    schedule: Schedule | None = None,
+    **options: Any,
+) -> Any:
     """Open a mixture of experts as it was trained, and prepare it as `prepare_moe` does.
 
     A stock, converted or quantized model comes in the class that it was saved from. An adapter comes as a `PeftModel`
@@ -38,15 +50,21 @@ def load_moe(path: Name, *, base: Name | None = None, is_trainable: bool = False
         path: A folder or a Hub id. A run's checkpoint will do.
         base: Where an adapter's base is now, if it has moved.
         is_trainable: Whether an adapter is opened for more training.
+        peft_config: A new adapter to add, such as a `LoraConfig`. A model that is sharded can take none afterwards.
+        expert_parallel_size: Shard the model as `shard_experts` does. Each rank reads only its own experts.
+        schedule: As for `shard_experts`.
         **options: For `from_pretrained`, such as `dtype`, `device_map` or `token`. For an adapter, `revision` and
             `subfolder` say where the adapter is, and the others apply to its base.
     """
     path, place = os.path.expanduser(path), file_options(options)
     revision = options.pop("revision", None)
+    placement = _placement(expert_parallel_size, schedule, options)
     if is_adapter(path, revision, **place):
+        if peft_config is not None:
+            raise ValueError(f"{path} is an adapter already. Leave out peft_config, and set is_trainable to train it.")
         found = find_base(path, revision, base, **place)
         options.pop("subfolder", None)
-        inner = load_base(found, **options)
+        inner = load_base(found, placement, **options)
         model = apply_adapter(
             inner, found.name_or_path, path, revision, vocab_size=found.vocab_size, is_trainable=is_trainable, **place
         )
@@ -57,13 +75,19 @@ def load_moe(path: Name, *, base: Name | None = None, is_trainable: bool = False
         raise ValueError(f"{path} is a complete model and no adapter, so it takes no base. Leave that out.")
     else:
         config = read_config(path, revision, **place)
-        model = inner = _load(path, config, auto_class(config), stored_format(config), revision=revision, **options)
+        auto, format = auto_class(config), stored_format(config)
+        model = inner = load_checkpoint(path, config, auto, format, placement, revision=revision, **options)
+        if peft_config is not None:
+            from peft import get_peft_model  # PEFT is optional
+
+            model = get_peft_model(inner, peft_config, revision=revision)
     if history := load_history(path, revision, **place):
         inner.log_history = history
-    return prepare_moe(model)
+    model = prepare_moe(model)
+    return placement.finish(model) if placement else model
 
 
-def load_base(base: Base, **options: Any) -> PreTrainedModel:
+def load_base(base: Base, placement: Placement | None = None, **options: Any) -> PreTrainedModel:
     """Load an adapter's `base`, quantized as it was in training. `options` are for `from_pretrained`."""
     if base.dtype is not None and options.get("dtype") is None and options.get("torch_dtype") is None:
         options["dtype"] = base.dtype
@@ -73,7 +97,8 @@ def load_base(base: Base, **options: Any) -> PreTrainedModel:
     format = None if own_choice else base.expert_format
     if format and base.unquantized and not stored_format(base.config):
         options["quantization_config"] = ExpertQuantizationConfig(format, unquantized=base.unquantized)
-    model = _load(base.name_or_path, base.config, base.auto_class, format, revision=base.revision, **options)
+    options["revision"] = base.revision
+    model = load_checkpoint(base.name_or_path, base.config, base.auto_class, format, placement, **options)
     if base.load_in_4bit and not own_choice:
         base.load_in_4bit.apply(model)
     return model
@@ -94,13 +119,46 @@ def load_result_tokenizer(
     return load_tokenizer(found.name_or_path, found.revision, **access_options(options), **trust)
 
 
-def _load(name: str, config: PreTrainedConfig, auto: Any, format: str | None, /, **options: Any) -> PreTrainedModel:
-    """Load the checkpoint with this `config` by the class `auto`, with its experts in `format`."""
+def load_checkpoint(
+    name: str, config: PreTrainedConfig, auto: Any, format: str | None, placement: Placement | None, /, **options: Any
+) -> PreTrainedModel:
+    """Load the MoE `name`, and do not prepare it.
+
+    Args:
+        name: A folder or a Hub id.
+        config: The checkpoint's config.
+        auto: The class that loads it.
+        format: The format that its experts are to have, unless the `options` hold a `quantization_config`.
+        placement: Which experts are read and where they go, if not as `from_pretrained` has it. The caller must
+            `finish` it.
+        **options: For `from_pretrained`.
+    """
     options.setdefault("trust_remote_code", False)
     # Another kind of model is refused before its weights are fetched.
     require_moe(empty_model(config, auto, options["trust_remote_code"]), "load_moe")
-    if stored_format(config) and options.get("quantization_config") is None:
-        return load_packed(locate(name), format, auto_class=auto, **options)
-    if format and options.get("quantization_config") is None:
-        options["quantization_config"] = ExpertQuantizationConfig(format)
-    return load_weights(name, config, auto, **options)
+    own_choice, stored = options.get("quantization_config") is not None, stored_format(config)
+    new_format = format if stored and format != stored and not own_choice else None
+    if placement:
+        auto = placement.placing(auto, new_format)
+    if stored and not own_choice:
+        model = load_packed(locate(name), auto_class=auto, **options)
+    else:
+        if format and not own_choice:
+            options["quantization_config"] = ExpertQuantizationConfig(format)
+        model = load_weights(name, config, auto, **options)
+    if new_format:  # A placement has rounded the weights already, and this then only records their format.
+        quantize_experts(model, new_format)
+    if placement:
+        placement.after_loading(model)
+    return model
+
+
+def _placement(
+    expert_parallel_size: int | None, schedule: Schedule | None, options: dict[str, Any]
+) -> Placement | None:
+    """Return the placement that the arguments of `load_moe` ask for, if any."""
+    if expert_parallel_size is not None:
+        return OwnExperts(expert_parallel_size, schedule, options.get("device_map"))
+    if schedule is not None:
+        raise ValueError(f"{schedule} orders the exchange between ranks. Give expert_parallel_size too, or neither.")
+    return None

@@ -1,10 +1,12 @@
 """The quantizer through which `from_pretrained` quantizes experts, or loads those that hf_moe has saved quantized."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import ConversionOps, PrefixChange, WeightConverter
 from transformers.quantizers import register_quantizer
@@ -13,7 +15,13 @@ from hf_moe.compat.quantization import LoadStep, Quantizer, mark_initialized, pl
 from hf_moe.kernels.formats import QuantizedWeight, quantize
 from hf_moe.prepare.quantization.config import METHOD, ExpertQuantizationConfig
 from hf_moe.prepare.quantization.dequantizing import dequantize_experts
-from hf_moe.prepare.quantization.modules import ExpertWeight, non_finite_fault, quantizable_weights, quantized_bytes
+from hf_moe.prepare.quantization.modules import (
+    ExpertWeight,
+    expert_weights,
+    non_finite_fault,
+    quantizable_weights,
+    quantized_bytes,
+)
 from hf_moe.prepare.quantization.serving import serve_quantized
 
 
@@ -33,11 +41,15 @@ class ExpertQuantizer(Quantizer):
         self.weights: dict[str, ExpertWeight] = {}
         """The weights that will be quantized, by key."""
         self.plain_weights: list[ExpertWeight] = []
+        self.plain_shapes: dict[ExpertWeight, tuple[int, ...]] = {}
+        """The shape (E, out, in) of every weight of the experts, quantized or not."""
         self.shapes: dict[str, torch.Size] = {}
         """The shape that the config gives each tensor."""
         self.dtypes: dict[str, torch.dtype] = {}
         self.awaited: set[str] = set()
         """The keys of the experts' tensors that the checkpoint has not supplied yet."""
+        self.in_parts: set[str] = set()
+        """The keys of the tensors that are loaded a few experts at a time."""
         self.faults: list[str] = []
 
     def is_serializable(self, **_: object) -> bool:
@@ -49,6 +61,7 @@ class ExpertQuantizer(Quantizer):
 
     def before_loading(self, model: PreTrainedModel, files: list[str], conversions: list[Any]) -> list[Any]:
         self.dtypes = planned_dtypes(model)
+        self.plain_shapes = {weight: tuple(weight.value.shape) for weight in expert_weights(model)}
         conversions = self.make_parameters(model, files, conversions)
         self.shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
         return conversions
@@ -92,25 +105,44 @@ class ExpertQuantizer(Quantizer):
 
     def has_right_shape(self, key: str, tensor: Tensor) -> bool:
         """Return whether `tensor` has the shape that the config gives `key`, and note a fault if it has not."""
-        if tensor.shape != self.shapes[key]:
+        expected = tuple(self.shapes[key])
+        found = (expected[0], *tensor.shape[1:]) if key in self.in_parts else tuple(tensor.shape)
+        if found != expected:
             self.faults.append(
-                f"{key} is {tuple(tensor.shape)} in the checkpoint, but {tuple(self.shapes[key])} by its config. "
-                "Save or download it again."
+                f"{key} is {found} in the checkpoint, but {expected} by its config. Save or download it again."
             )
-        return tensor.shape == self.shapes[key]
+        return found == expected
 
-    def after_loading(self, model: PreTrainedModel) -> None:
+    @contextmanager
+    def loading_part(self, module: nn.Module, prefix: str) -> Iterator[None]:
+        """Surround the loading of a few of the experts of `module`, whose keys begin with `prefix`.
+
+        Afterwards the module holds them in their final form, and `after_loading` leaves it alone.
+        """
+        weights = [weight for weight in self.weights.values() if weight.module is module]
+        self.in_parts |= {*module.state_dict(prefix=prefix), *(weight.key for weight in weights)}
+        yield
+        self._check(module.state_dict(prefix=prefix, keep_vars=True))
+        for weight in weights:
+            weight.set_quantized(self.take_loaded(weight))
+
+    def _check(self, tensors: dict[str, Tensor]) -> None:
+        """Give the plain ones of these loaded `tensors` their dtype, and raise the first fault that has been found."""
         # Given a quantizer, Transformers 5.17 checks no shape, and leaves renamed tensors in the checkpoint's dtype.
-        for key, tensor in model.state_dict(keep_vars=True).items():
+        for key, tensor in tensors.items():
             if key in self.dtypes and key not in self.weights and self.has_right_shape(key, tensor):
                 tensor.data = tensor.data.to(self.dtypes[key])
         if self.faults:
             raise ValueError(self.faults[0])
+
+    def after_loading(self, model: PreTrainedModel) -> None:
+        self._check({key: value for key, value in model.state_dict(keep_vars=True).items() if key not in self.in_parts})
         if self.awaited:
             raise ValueError(f"The checkpoint lacks {min(self.awaited)}. Save or download it again.")
 
         for weight in self.weights.values():
-            weight.set_quantized(self.take_loaded(weight))  # the loader has made ordinary parameters
+            if weight.key not in self.in_parts:
+                weight.set_quantized(self.take_loaded(weight))  # the loader has made ordinary parameters
         for _, module, name in self.plain_weights:
             getattr(module, name).requires_grad_(False)
         unquantized = [_from_block_on(weight.key) for weight in self.plain_weights]
@@ -119,7 +151,7 @@ class ExpertQuantizer(Quantizer):
         serve_quantized(model, ExpertQuantizer(config, pre_quantized=False))
 
     def take_loaded(self, weight: ExpertWeight) -> Any:
-        """Return the `QuantizedWeight` that the loader has put in the place of `weight`."""
+        """Return the `QuantizedWeight` that the loader has put in the place of `weight`, for all experts or a few."""
         return weight.value
 
     def expand(self, model: PreTrainedModel, dtype: torch.dtype | None) -> PreTrainedModel:

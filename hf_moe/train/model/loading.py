@@ -11,16 +11,17 @@ from transformers.utils import GENERATION_CONFIG_NAME
 
 from hf_moe.data.decoding import open_text
 from hf_moe.prepare.model import prepare_moe
-from hf_moe.prepare.sharding import shard_experts
+from hf_moe.prepare.placement import Placement
+from hf_moe.prepare.sharding import OwnExperts
 from hf_moe.storage import loading
 from hf_moe.storage.adapters import apply_adapter
 from hf_moe.storage.bases import Base
-from hf_moe.storage.opening import load_base
+from hf_moe.storage.opening import load_base, load_checkpoint
 from hf_moe.surgery.convert import convert_to_moe
 from hf_moe.train.model.chaining import StartingAdapter
 from hf_moe.train.model.parts import freeze_non_text_encoders
 from hf_moe.train.model.planning import ModelPlan, choose_trained_weights
-from hf_moe.train.model.quantization import load_quantized, quantize_linear_layers
+from hf_moe.train.model.quantization import quantize_linear_layers
 from hf_moe.train.model.scoring import SCORER, with_scoring_adapter
 
 
@@ -36,38 +37,36 @@ def load_model(plan: ModelPlan, device: torch.device, sharding: dict[str, Any], 
     options: dict[str, Any] = {"revision": plan.revision, "attn_implementation": plan.attention, "dtype": plan.dtype}
     if hasattr(plan.config, "moe"):
         options["moe"] = dict(plan.config.moe)
-        if plan.lora is None:  # each rank can then read just its own experts
-            options, sharding = options | sharding, {}
     if plan.auto_class is SCORER:
         options["num_labels"] = 1
     name, folder = plan.name, Path(plan.name).expanduser()
     if plan.lora is not None and folder.is_dir():  # the adapter records this name, which must hold from any folder
         name = os.path.abspath(folder)
-    if plan.expert_format is not None and device.type != "cpu" and sharding.get("expert_parallel_size", 1) == 1:
-        options["device_map"] = {"": device}  # quantizing is quick there, and the host never holds the model
-    if (adapter := plan.starting_adapter) is not None:
-        model = _load_base(dataclasses.replace(adapter.base, name_or_path=name, config=plan.config), options)
-    elif plan.expert_format is None:
-        model = loading.load_weights(name, plan.config, plan.auto_class, **options)
-    else:
-        model = load_quantized(name, plan.config, plan.auto_class, plan.expert_format, **options)
-    if plan.in_4_bits:
-        quantize_linear_layers(model, device)
-
     if plan.conversion is not None:
+        model = loading.load_weights(name, plan.config, plan.auto_class, **options)
         if plan.revision:
             model.config.base_model_revision = plan.revision
         freeze_non_text_encoders(model)
         return prepare_moe(convert_to_moe(model, plan.conversion, **sharding), compile=compile)
+
+    placement = OwnExperts(**sharding) if sharding else None
+    if plan.expert_format is not None and device.type != "cpu" and not sharding:
+        options["device_map"] = {"": device}  # quantizing is quick there, and the host never holds the model
+    if (adapter := plan.starting_adapter) is not None:
+        model = _load_base(dataclasses.replace(adapter.base, name_or_path=name, config=plan.config), placement, options)
+    else:
+        model = load_checkpoint(name, plan.config, plan.auto_class, plan.expert_format, placement, **options)
+    if plan.in_4_bits:
+        quantize_linear_layers(model, device)
     model = choose_trained_weights(model, plan) if adapter is None else _with_adapter(model, adapter)
     model = prepare_moe(model, plan.load_balancing_coef, plan.z_loss_coef, compile)
-    return shard_experts(model, **sharding) if sharding else model
+    return placement.finish(model) if placement else model
 
 
-def _load_base(base: Base, options: dict[str, Any]) -> Any:
+def _load_base(base: Base, placement: Placement | None, options: dict[str, Any]) -> Any:
     """Load an adapter's `base` as it was trained. That has its revision, and passes on a config that it has changed."""
     known = ("revision", "moe", "num_labels") if base.config_overrides or base.auto_class is SCORER else ("revision",)
-    return load_base(base, **{key: value for key, value in options.items() if key not in known})
+    return load_base(base, placement, **{key: value for key, value in options.items() if key not in known})
 
 
 def _with_adapter(model: Any, adapter: StartingAdapter) -> Any:

@@ -1,4 +1,4 @@
-"""Choose the format of a run's frozen weights, and load a model in it."""
+"""Choose the format of a run's frozen weights, and put its linear layers in 4 bits."""
 
 import importlib.util
 import logging
@@ -9,10 +9,9 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from hf_moe.prepare.lora.four_bit import FourBitLayers
-from hf_moe.prepare.quantization import ExpertQuantizationConfig, load_packed
 from hf_moe.prepare.quantization.config import stated_quantization
 from hf_moe.prepare.sites import find_moe
-from hf_moe.storage.loading import load_weights, locate, stored_format
+from hf_moe.storage.loading import stored_format
 from hf_moe.train.model.parts import uncalled_layers
 from hf_moe.train.recipes.settings import AdapterSettings
 
@@ -28,13 +27,6 @@ def expert_format(name: str, config: PreTrainedConfig, settings: AdapterSettings
     if own and not settings.use_peft:
         raise ValueError(f"The experts of {name} are quantized as {own}, so only an adapter can train. Set use_peft.")
     return settings.expert_quantization or ("nf4" if settings.load_in_4bit and own != "mxfp4" else own)
-
-
-def load_quantized(name: str, config: PreTrainedConfig, auto_class: Any, format: str, **options: Any) -> Any:
-    """Load the model `name` with its experts in `format`. The `options` go to `from_pretrained`."""
-    if hasattr(config, "quantization_config"):
-        return load_packed(locate(name), format, auto_class=auto_class, trust_remote_code=False, **options)
-    return load_weights(name, config, auto_class, quantization_config=ExpertQuantizationConfig(format), **options)
 
 
 def quantize_linear_layers(model: Any, device: torch.device) -> None:

@@ -12,13 +12,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, Trainer, TrainingArguments
 from transformers.distributed import DistributedConfig
 
-from hf_moe import ExpertQuantizationConfig, MoEConfig, Schedule, convert_to_moe, find_moe, shard_experts
+from hf_moe import MoEConfig, Schedule, convert_to_moe, find_moe, shard_experts
 from hf_moe.kernels import feed_forward
 from tests.helpers import EOS, perturb, random_ids, tiny_model, tiny_moe
 from tests.ranks import run_ranks
 from tests.sharded import ADAMW, Run, local, rows, with_lora
 
-NF4 = ExpertQuantizationConfig("nf4")
 WIDE = {"intermediate_size": 256}  # so that a stack of experts is the largest tensor
 
 
@@ -173,8 +172,6 @@ def refusals(folder):
             AutoModelForCausalLM.from_pretrained(folder, expert_parallel_size=size, schedule=schedule)
     with pytest.raises(ValueError, match="device_map='auto'"):
         AutoModelForCausalLM.from_pretrained(folder, expert_parallel_size=2, device_map="auto")
-    with pytest.raises(ValueError, match="quantization_config alone"):
-        AutoModelForCausalLM.from_pretrained(folder, expert_parallel_size=2, quantization_config=NF4)
     with pytest.raises(ValueError, match="LlamaForCausalLM .* has no MoE layer"):
         shard_experts(tiny_model(), 2)
     with mock.patch.dict(os.environ, ACCELERATE_USE_FSDP="true"), pytest.raises(ValueError, match="FSDP settings"):
