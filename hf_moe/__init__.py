@@ -26,6 +26,7 @@ from hf_moe.prepare import experts  # noqa: F401 (registers experts_implementati
 from hf_moe.prepare.callbacks.load_balancing import LoadBalancingCallback
 from hf_moe.prepare.callbacks.router_rate import RouterLearningRate
 from hf_moe.prepare.model import prepare_moe
+from hf_moe.prepare.offload import offload_experts
 from hf_moe.prepare.quantization import ExpertQuantizationConfig, dequantize_experts, load_packed, quantize_experts
 from hf_moe.prepare.replay import RecordedRouting, RoutingReplayMixin, record_routing, replay_routing
 from hf_moe.prepare.sharding import shard_experts
@@ -67,6 +68,7 @@ __all__ = [
     "load_packed",
     "merge_to_moe",
     "moe_losses",
+    "offload_experts",
     "prepare_moe",
     "prune_experts",
     "quantize_experts",

@@ -53,9 +53,13 @@ def allocator(examples: Sequence[Tensor], device: torch.device) -> Callable[[], 
 
 def unowned(tensor: Tensor) -> Tensor:
     """Return a view of `tensor` that does not keep the allocator from giving its memory out again."""
-    storage = tensor.untyped_storage()
-    alias = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), tensor.device, storage.nbytes())
-    return tensor.new_empty(0).set_(alias, tensor.storage_offset(), tensor.shape, tensor.stride())
+    return tensor_at(tensor.untyped_storage().data_ptr(), tensor, tensor.device)
+
+
+def tensor_at(address: int, like: Tensor, device: torch.device) -> Tensor:
+    """Return a tensor laid out as `like` is, whose storage starts at `address` on `device` and is not its own."""
+    storage = torch._C._construct_storage_from_data_pointer(address, device, like.untyped_storage().nbytes())
+    return like.new_empty(0, device=device).set_(storage, like.storage_offset(), like.shape, like.stride())
 
 
 def let_vary(tensor: Tensor, axes: list[int]) -> None:

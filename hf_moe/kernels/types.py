@@ -31,7 +31,7 @@ class Projection(NamedTuple):
     adapter: Adapter | None = None
     refetch: Refetch | None = None
     """If this is given, the frozen `weight` is only lent for the call. Autograd does not keep it, and the backward pass
-    calls `refetch` for the same values, which may by then lie at another address."""
+    calls `refetch` for the same values. Code under torch.compile cannot borrow a weight."""
 
     @property
     def num_experts(self) -> int:

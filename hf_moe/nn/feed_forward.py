@@ -1,6 +1,7 @@
 """Feed-forward experts in the layout of Transformers' own MoE models, and the dense MLP of the same form."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch.nn import functional
 from hf_moe.config import check_integer
 from hf_moe.kernels import ACTIVATIONS, Activation, activate, feed_forward
 from hf_moe.nn.experts import Experts
-from hf_moe.nn.projections import Adapters, projections, traced
+from hf_moe.nn.projections import Adapters, run_experts, traced
 
 
 class _FeedForwardWeights(nn.Module):
@@ -149,8 +150,8 @@ class FeedForwardExperts(_FeedForwardWeights, Experts):
         return self.down_proj.shape[0]
 
     def forward(self, x: Tensor, index: Tensor, weights: Tensor, adapters: Adapters = None) -> Tensor:
-        up, down = projections(self, adapters)
-        return feed_forward(x, index, weights, up, down, self.kernel_activation)
+        compute = partial(feed_forward, x, index, weights, activation=self.kernel_activation)
+        return run_experts(self, compute, index, adapters)
 
     def extra_repr(self) -> str:
         return f"num_experts={self.num_experts}, {super().extra_repr()}"

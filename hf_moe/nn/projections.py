@@ -1,7 +1,9 @@
 """Reads a module of stacked experts, ours or Transformers', as the values that the kernels take."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -9,39 +11,59 @@ from torch import Tensor
 from hf_moe.kernels import Adapter, Projection, QuantizedWeight
 from hf_moe.kernels.activations import Traced, trace
 from hf_moe.kernels.formats.fp8 import E4M3, FP8
-from hf_moe.kernels.types import Refetch, StackedWeight
+from hf_moe.kernels.types import StackedWeight
 
 Adapters = Mapping[str, Adapter] | None
 """The adapters of a module of experts, each under the name of the weight that it adapts."""
+Refill = Callable[[], object]
+"""Puts lent weights back where they were lent, ready for the current stream."""
+
+OWNER = "weight_owner"
+"""The attribute of a module of experts that holds its `WeightOwner`, if it has one."""
 
 
-class WeightOwner:
-    """Hands a layer's expert weights to the kernels. Every call of the experts gets its weights here and nowhere else.
+class WeightOwner(Protocol):
+    """Keeps a layer's frozen expert weights somewhere else than on the device that computes with them."""
 
-    This class serves weights that stay in the module, on the device that computes with them. To keep them elsewhere,
-    set the module's attribute `weight_owner` to an instance of a subclass.
-    """
+    def lend(self, experts: Any, device: torch.device, is_sparse: bool = False) -> AbstractContextManager[Refill]:
+        """Return a context in which `experts` hold their weights on `device`, and have no owner.
 
-    def fetch(self, module: Any, name: str) -> tuple[StackedWeight, Refetch | None]:
-        """Return the weight `name` of `module`, ready to be read on the current stream, and how to get it again.
-
-        With None, autograd keeps the weight for the backward pass. With a function, the weight's memory may be reused
-        after this layer's forward pass, and the backward pass calls that function for the same values.
+        The weights are ready for the current stream. Their memory may be reused afterwards, so a backward pass must
+        first call the function that the context gives. `is_sparse` says that only a few experts will be read.
         """
-        return weight_of(module, name), None
 
 
-_RESIDENT = WeightOwner()
+def owner_of(module: Any) -> WeightOwner | None:
+    return module.__dict__.get(OWNER)
 
 
-def projections(module: Any, adapters: Adapters = None) -> list[Projection]:
-    """Return the up- and the down-projection for one call of the experts."""
-    owner, found = module.__dict__.get("weight_owner", _RESIDENT), []
+def run_experts(
+    module: Any, compute: Callable[[Projection, Projection], Tensor], index: Tensor, adapters: Adapters = None
+) -> Tensor:
+    """Return `compute(up, down)` on the projections of `module`, for one call that chooses the experts in `index`.
+
+    Every call of the experts gets its weights here and nowhere else.
+    """
+    if (owner := owner_of(module)) is None:
+        return compute(*_projections(module, adapters, None))
+    if torch.compiler.is_compiling():  # No graph can hold an owner's copies. Compiled blocks borrow the weights first.
+        return torch.compiler.disable(run_experts)(module, compute, index, adapters)
+    with owner.lend(module, index.device, is_sparse=index.numel() <= len(module.down_proj)) as refill:
+        return compute(*_projections(module, adapters, refill))
+
+
+def _projections(module: Any, adapters: Adapters, refill: Refill | None) -> list[Projection]:
+    found = []
     for name in weight_names(module):
-        weight, refetch = owner.fetch(module, name)
-        bias = getattr(module, f"{name}_bias") if module.has_bias else None
+        weight, bias = weight_of(module, name), getattr(module, f"{name}_bias") if module.has_bias else None
+        refetch = None if refill is None else partial(_refilled, weight, refill)
         found.append(Projection(weight, bias, adapters.get(name) if adapters else None, refetch))
     return found
+
+
+def _refilled(weight: StackedWeight, refill: Refill) -> StackedWeight:
+    refill()
+    return weight
 
 
 def weight_names(module: Any) -> tuple[str, str]:

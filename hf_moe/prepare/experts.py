@@ -1,5 +1,6 @@
 """`experts_implementation="hf_moe"`: our kernels under the experts of Transformers' own MoE models."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,11 +10,11 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from hf_moe.compat.models import APPLY_GATE, apply_post_expert_norm, experts_implementation, has_stacked_experts
 from hf_moe.compat.resuming import guard_resuming
-from hf_moe.kernels import feed_forward
+from hf_moe.kernels import Projection, feed_forward
 from hf_moe.kernels.activations import Traced, formula_of
 from hf_moe.kernels.backend import FLOATS, compute_dtype
 from hf_moe.nn import FeedForwardExperts
-from hf_moe.nn.projections import Adapters, projections, traced
+from hf_moe.nn.projections import Adapters, run_experts, traced
 
 
 def experts_forward(
@@ -21,7 +22,14 @@ def experts_forward(
 ) -> Tensor:
     """Run an experts module of Transformers, of any layout."""
     guard_resuming(module)
-    (up, down), activation, x = projections(module, adapters), activation_of(module), hidden_states
+    compute = partial(_compute, module, hidden_states, top_k_index, top_k_weights)
+    return run_experts(module, compute, top_k_index, adapters)
+
+
+def _compute(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, up: Projection, down: Projection
+) -> Tensor:
+    activation, x = activation_of(module), hidden_states
     stored = down.weight if isinstance(down.weight, Tensor) else down.bias
     if stored is not None and x.dtype != stored.dtype in FLOATS and compute_dtype(x) != compute_dtype(stored):
         x = x.to(stored.dtype)  # some models keep their hidden states wider than their experts

@@ -14,6 +14,7 @@ from torch import nn
 from hf_moe.compat.callers import config_with_all_linear, trl_is_syncing_weights
 from hf_moe.compat.resuming import load_any_layout, wrap_checkpoint_loading
 from hf_moe.compat.trainer import FindsTrainer
+from hf_moe.nn.projections import owner_of
 from hf_moe.prepare.lora.fusion import fuse_adapters
 from hf_moe.prepare.lora.targets import check_adapter, check_all_linear, check_expanded_all_linear
 from hf_moe.prepare.provenance import track_provenance, track_trainer
@@ -86,6 +87,14 @@ class ModelWatch(FindsTrainer):
             if adapter not in self._checked_adapters:
                 check_adapter(model, self.sites, adapter, config)
                 self._checked_adapters.add(adapter)
+                self._gather_adapters()
+
+    def _gather_adapters(self) -> None:
+        """Move new adapters of offloaded experts to their router's device. PEFT has put them beside their weights."""
+        for site in self.sites:
+            if owner_of(site.experts) is not None:
+                with torch.inference_mode(False):
+                    site.module.experts.to(next(site.router.parameters()).device)
 
     def _check_fit_for_vllm(self) -> None:
         if any(not weight.is_floating_point() for site in self.sites for weight in site.experts.parameters()):

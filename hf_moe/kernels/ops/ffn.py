@@ -19,6 +19,12 @@ from hf_moe.kernels.ops.flattening import Flat, flatten
 from hf_moe.kernels.runtime.routine import cached
 from hf_moe.kernels.types import Projection
 
+PIECE_TOKENS = 16384
+"""Frozen experts take a long row in pieces of at least so many tokens, which bounds the memory for its sorted copies.
+The rule looks only at shapes, so the results never depend on how much memory is free."""
+_ROWS_OF_AN_EXPERT = 1024
+"""A piece gives each expert at least so many rows on average, so that reading the weights again costs little."""
+
 
 def feed_forward(
     x: Tensor, index: Tensor, weights: Tensor, up: Projection, down: Projection, activation: Activation
@@ -29,7 +35,23 @@ def feed_forward(
     which the gate comes first, or a function from the entire pre-activation to (rows, I). An index outside [0, E) is
     skipped. The products follow autocast.
     """
-    operands, tensors = Operands(x, index, weights, up, down), flatten(x, index, weights, up, down)
+    if (count := _count_pieces(index, up, down)) == 1:
+        return _in_one_piece(Operands(x, index, weights, up, down), activation)
+    pieces = zip(x.tensor_split(count), index.tensor_split(count), weights.tensor_split(count), strict=True)
+    return torch.cat([_in_one_piece(Operands(*piece, up, down), activation) for piece in pieces])
+
+
+def _count_pieces(index: Tensor, up: Projection, down: Projection) -> int:
+    """Return in how many pieces the tokens are taken. Weights that train would need a gradient for each piece."""
+    if index.ndim != 2 or index.shape[0] < 2 * PIECE_TOKENS:
+        return 1
+    if any(isinstance(weight, Tensor) and weight.requires_grad for weight in (up.weight, down.weight)):
+        return 1
+    return max(1, int(min(index.shape[0] // PIECE_TOKENS, index.numel() // (_ROWS_OF_AN_EXPERT * down.num_experts))))
+
+
+def _in_one_piece(operands: Operands, activation: Activation) -> Tensor:
+    tensors, up, down = flatten(*operands), operands.up, operands.down
     run = _cached_kernels(operands, tensors, activation)
     if run is None:
         return unfused.feed_forward(operands, activation)

@@ -60,7 +60,7 @@ def with_gradients(settings: Settings, operands: Operands) -> Run:
     Autograd keeps x, the `Intermediates` and the weights that are not lent. Under autocast those are the cast weights.
     """
     if torch.compiler.is_compiling():
-        return lambda tensors, refetches: _Traced.apply(settings, refetches, *tensors)
+        return lambda tensors, _: _Traced.apply(settings, *tensors)
     tensors, device = flatten(*operands), operands.x.device
     examples = _readable(unflatten(_on_meta(tensors), settings), settings.dtype)
     wanted, needs_x = _wanted(tensors), _needs_x(operands.up)
@@ -122,7 +122,7 @@ class _Eager(torch.autograd.Function):
 
 class _Traced(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, settings: Settings, refetches: Refetches, *tensors: Any) -> Tensor:
+    def forward(ctx: Any, settings: Settings, *tensors: Any) -> Tensor:
         operands = unflatten(tensors, settings)
         readable = _readable(operands, settings.dtype)
         y, plan, h, *narrow = _forward(flatten(*readable), True, *settings)
@@ -130,16 +130,15 @@ class _Traced(torch.autograd.Function):
 
         x = readable.x if _needs_x(operands.up) else None
         projections = [*flatten_projection(readable.up), *flatten_projection(readable.down)]
-        projections = _without_lent_weights(projections, refetches, settings)
         ctx.save_for_backward(plan, h, up_narrow, down_narrow, x, *projections)
-        ctx.settings, ctx.refetches, ctx.wanted = settings, refetches, _wanted(tensors)
+        ctx.settings, ctx.refetches, ctx.wanted = settings, None, _wanted(tensors)
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         intermediates, x, projections = _saved(ctx, ctx.settings)
         gradients = _backward(dy.contiguous(), [*intermediates], x, projections, ctx.wanted, *ctx.settings)
-        return None, None, *spread(gradients, ctx.wanted)
+        return None, *spread(gradients, ctx.wanted)
 
 
 def _without_lent_weights(projections: list[Any], refetches: Refetches, settings: Settings) -> list[Any]:

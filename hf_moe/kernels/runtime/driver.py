@@ -97,6 +97,19 @@ class Gpu:
         )
         return ctypes.string_at(encoded.getPtr(), 128)
 
+    def allocate_pinned(self, nbytes: int) -> int | None:
+        """Return the address of new host memory that every GPU can read directly, or None if none can be pinned."""
+        flags = self.api.CU_MEMHOSTALLOC_PORTABLE | self.api.CU_MEMHOSTALLOC_DEVICEMAP
+        status, address = self._in_context(self.api.cuMemHostAlloc, nbytes, flags)
+        return None if status else int(address)
+
+    def free_pinned(self, address: int) -> None:
+        self._call(self.api.cuMemFreeHost, address)
+
+    def address_of_pinned(self, address: int) -> int:
+        """Return the address at which this device's kernels see the pinned host memory at `address`."""
+        return int(self._call(self.api.cuMemHostGetDevicePointer, address, 0))
+
     def _call(self, function: Callable[..., Any], *arguments: object) -> Any:
         return _checked(self._in_context(function, *arguments))
 

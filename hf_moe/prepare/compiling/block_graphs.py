@@ -30,7 +30,7 @@ TIMINGS = 3
 PASSES_BEFORE_OWN_GRAPHS = 32
 """Where shapes vary, each block gets graphs of its own for a shape once so many passes have had that shape."""
 MOST_SHAPES_WITH_OWN_GRAPHS = 8
-SPARE_MEMORY_IN_ACTIVATIONS = 256
+SPARE_MEMORY_IN_ACTIVATIONS = 160
 """Graphs keep memory that nothing else can use. They are captured only while the GPU has this many times a block's
 largest input so far free, beside twice its weights."""
 

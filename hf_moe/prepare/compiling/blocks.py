@@ -3,6 +3,8 @@
 import types
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from transformers import Cache
 
 from hf_moe.compat.autograd import saved_tensors_are_hooked
 from hf_moe.compat.compiler import flatten, inductor, let_vary, unshare_active_adapters
+from hf_moe.nn.projections import Refill, owner_of
 from hf_moe.prepare.compiling.checkpointing import Checkpointed
 from hf_moe.prepare.compiling.dataflow import backward_reads_experts
 from hf_moe.prepare.sites.blocks import BlockCall, BlockResult, Blocks, Choices, run_block
@@ -93,8 +96,12 @@ class CompiledBlocks(Blocks):
             self._known_blocks.add(id(call.block))
             unshare_active_adapters(call.block)
         self._mark_varying_sizes(call, choices)
-        self._way_to_call = way_to_call
-        return self._compiled(call.forward, call.sites, call.mask, choices, *call.args)
+        with _borrowing_experts(call) as refill:
+            self._way_to_call = way_to_call if refill is None else partial(_refilling, refill, way_to_call)
+            try:
+                return self._compiled(call.forward, call.sites, call.mask, choices, *call.args)
+            finally:
+                self._way_to_call = Checkpointed.plain
 
     def _mark_varying_sizes(self, call: BlockCall, choices: Choices) -> None:
         """Once batches have differed, let all their sizes vary. torch would find them one compilation at a time."""
@@ -112,6 +119,28 @@ class CompiledBlocks(Blocks):
         reads = backward_reads_experts(graph)
         self.functions.append(checkpointed := Checkpointed(inductor(graph, examples), reads))
         return lambda *inputs: self._way_to_call(checkpointed, *inputs)
+
+
+def _borrowing_experts(call: BlockCall) -> AbstractContextManager[Refill | None]:
+    """Return a context in which a block with offloaded experts looks like any other, and so shares their graph.
+
+    An owner lends one layer at a time. In a block with several, each borrows its own weights, outside the graph.
+    """
+    if len(call.sites) != 1 or (owner := owner_of(experts := call.sites[0].experts)) is None:
+        return nullcontext()
+    return owner.lend(experts, call.hidden.device)
+
+
+def _refilling(refill: Refill, way_to_call: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a compiled function, and have its backward pass begin by getting the borrowed weights back."""
+
+    def before_backward(_: object) -> None:
+        refill()
+
+    outputs = way_to_call(*arguments)
+    for node in {output.grad_fn for output in outputs if isinstance(output, Tensor)} - {None}:
+        node.register_prehook(before_backward)  # type: ignore[union-attr]
+    return outputs
 
 
 def _power_of_two_within(number: int) -> int:

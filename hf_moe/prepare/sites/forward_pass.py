@@ -1,8 +1,9 @@
 """`ForwardPass`: what a model's MoE layers did in one call of its backbone."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,16 @@ Force = Callable[[Site], Tensor | None]
 """Gives the experts (T, k) that a layer must take in its next call, with -1 where it is free, or else None."""
 
 
+class InputKeeper(Protocol):
+    """Decides where the inputs of one pass's checkpointed blocks wait for the backward pass."""
+
+    def saving(self, hidden: Tensor) -> AbstractContextManager[None]:
+        """Return the context in which the checkpoint of the next block, whose input is `hidden`, must run."""
+
+    def close(self) -> None:
+        """Take note that the forward pass has ended."""
+
+
 class ForwardPass:
     """One forward pass of a backbone. Until it is closed, the blocks' calls go through the `runner`.
 
@@ -28,6 +39,7 @@ class ForwardPass:
         runner: Runs each block, compiled or not.
         micro_batches: Those that the pass joins, if it holds more than one.
         force: Is asked before each call of an MoE layer, while routing is replayed.
+        input_keeper: Takes the inputs of checkpointed blocks, if the model is offloaded.
     """
 
     def __init__(
@@ -37,7 +49,9 @@ class ForwardPass:
         runner: Blocks,
         micro_batches: MicroBatches | None = None,
         force: Force | None = None,
+        input_keeper: InputKeeper | None = None,
     ) -> None:
+        self._input_keeper = input_keeper
         self.sites = [site for sites in blocks.values() for site in sites]
         self.mask, self._runner, self._micro_batches, self._force = mask, runner, micro_batches, force
         self.calls: list[tuple[Site, Call]] = []
@@ -71,6 +85,8 @@ class ForwardPass:
         if self._traced:
             self._traced = False
             self._record(self.sites, [site.close() for site in self.sites])
+        if self._input_keeper is not None:
+            self._input_keeper.close()
         while self._replaced:
             attributes, name, before = self._replaced.pop()
             if before is None:
@@ -114,7 +130,8 @@ class ForwardPass:
         self, block: nn.Module, sites: Sequence[Site], checkpoint: Callable, forward: Callable, *args: Any
     ) -> Any:
         call = BlockCall(block, sites, forward, args, self.mask, self._forced(sites))
-        output, observed = self._runner.run_checkpointed(call, checkpoint)
+        with nullcontext() if self._input_keeper is None else self._input_keeper.saving(call.hidden):
+            output, observed = self._runner.run_checkpointed(call, checkpoint)
         self._record(sites, observed)
         return output
 

@@ -13,7 +13,7 @@ from transformers import Cache, PreTrainedModel
 from hf_moe.compat.models import is_replica
 from hf_moe.prepare.sites.blocks import Blocks
 from hf_moe.prepare.sites.find import base_model_of, blocks_around, find_moe, require_moe
-from hf_moe.prepare.sites.forward_pass import Force, ForwardPass
+from hf_moe.prepare.sites.forward_pass import Force, ForwardPass, InputKeeper
 from hf_moe.prepare.sites.losses import MicroBatches
 from hf_moe.prepare.sites.row import Row
 from hf_moe.prepare.sites.stock import StockSite
@@ -29,12 +29,20 @@ class Follower(Protocol):
         """Take note of what the pass chose."""
 
 
+class Offload(Protocol):
+    """Moves tensors between the host and the GPU for a backbone whose experts are offloaded."""
+
+    def begin_pass(self, blocks: int) -> InputKeeper:
+        """Take note of a pass through so many blocks, which has a graph."""
+
+
 class Observer:
     """Watches the forward passes of a `backbone`, the model under the head, whose attribute `moe_observer` it is.
 
     Attributes:
         sites: The backbone's MoE layers.
         blocks: What runs the decoder blocks, compiled or not.
+        offload: What `offload_experts` has installed, if it was called.
         arguments: The names of the backbone's positional arguments.
         listeners: Lists to which each training pass that has a graph is added. Their owners empty them.
         follower: What records or replays the routing, while anything does.
@@ -55,6 +63,7 @@ class Observer:
         for site in self.sites:
             site.install()
         self.blocks = Blocks()
+        self.offload: Offload | None = None
         self.arguments = tuple(inspect.signature(type(backbone).forward).parameters)[1:]
         self._all_blocks = blocks_around(self.sites, backbone)
         self._moe_blocks = {block: sites for block, sites in self._all_blocks.items() if sites}
@@ -74,9 +83,11 @@ class Observer:
             forward_pass = self._of_replicas[threading.get_ident()] = ForwardPass(blocks, mask, self.blocks)
             return forward_pass
         self.forget()
-        blocks = self._all_blocks if self.blocks.is_compiled else self._moe_blocks
+        offload = self.offload if torch.is_grad_enabled() and not torch.compiler.is_compiling() else None
+        blocks = self._all_blocks if self.blocks.is_compiled or offload is not None else self._moe_blocks
+        input_keeper = None if offload is None else offload.begin_pass(len(blocks))
         mask = mask if self.row is None else self.row.is_real
-        self._last = ForwardPass(blocks, mask, self.blocks, self.micro_batches, force)
+        self._last = ForwardPass(blocks, mask, self.blocks, self.micro_batches, force, input_keeper)
         return self._last
 
     def end(self, backbone: nn.Module, forward_pass: ForwardPass) -> None:
