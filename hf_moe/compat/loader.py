@@ -22,6 +22,7 @@ from transformers.core_model_loading import (
     dot_natural_key,
     rename_source_key,
 )
+from transformers.integrations.accelerate import check_and_set_device_map
 from transformers.modeling_utils import load_state_dict
 from transformers.utils.logging import EmptyTqdm, set_tqdm_hook
 
@@ -87,7 +88,7 @@ class Loader:
 
         The model's keys that are `left_out` do not count as missing.
         """
-        report, _ = convert_and_load_state_dict_in_model(self.model, self._unread(keys), self._config)
+        report = self._convert(self._unread(keys), self._config)
         report.missing_keys.difference_update(left_out)
         return report
 
@@ -96,10 +97,17 @@ class Loader:
         unread = self._unread(rows)
         tensors = {key: tensor if rows[key] is None else tensor[rows[key]] for key, tensor in unread.items()}
         with _without_progress_bars():
-            config = replace(self._config, device_map={"": device})
-            report, _ = convert_and_load_state_dict_in_model(self.model, tensors, config)
-        for key, error in report.conversion_errors.items():
-            raise RuntimeError(f"{key} could not be loaded: {error}")
+            self._convert(tensors, replace(self._config, device_map={"": device}))
+
+    def _convert(self, tensors: dict[str, Any], config: Any) -> Any:
+        """Run Transformers' loader, and raise the first error in a conversion. It keeps only the text of those."""
+        report, _ = convert_and_load_state_dict_in_model(self.model, tensors, config)
+        for key, text in report.conversion_errors.items():
+            *_, reason, _step = text.splitlines()
+            if "OutOfMemoryError" in text:
+                raise torch.OutOfMemoryError(f"The GPU has no room to load {key}. {reason}")
+            raise ValueError(f"The checkpoint's tensors do not make {key} ({reason}). Save or download it again.")
+        return report
 
     def _unread(self, keys: Iterable[str]) -> dict[str, Any]:
         """Return for each of the `keys` an object that reads its tensor when it is indexed."""
@@ -144,6 +152,12 @@ class _ClassesLoadingBy(Mapping[type, Any]):
 
     def __len__(self) -> int:
         return len(self.classes)
+
+
+def sole_device(device_map: Any) -> torch.device | None:
+    """Return the device on which a `device_map` of `from_pretrained` puts a whole model, or None if it names none."""
+    places = check_and_set_device_map(device_map)
+    return torch.device(places[""]) if isinstance(places, dict) and list(places) == [""] else None
 
 
 def pass_on_plain_shape(codes: Tensor, successor: Tensor, num_experts: int) -> None:

@@ -21,6 +21,7 @@ from hf_moe.compat.trainer import FindsTrainer
 from hf_moe.nn.parallel import Schedule
 from hf_moe.nn.parallel.mesh import MeshExchange, check_sizes, expert_mesh, keep_own_experts, stage_state_on_host
 from hf_moe.prepare.lora.fusion import fuse_adapters
+from hf_moe.prepare.offload import offloaded_parameters
 from hf_moe.prepare.placement import LayerSize, Placement, Share
 from hf_moe.prepare.sites import StockSite, base_model_of, find_moe, require_moe
 
@@ -63,6 +64,8 @@ def shard_experts(
         raise ValueError(f"shard_experts needs a Transformers model, not a {type(model).__name__}. See MoELayer.")
     if isinstance(model, FSDPModule):
         raise ValueError("The model is sharded already. To change the layout, save it and load it with the new one.")
+    if offloaded_parameters(model):
+        raise ValueError("The experts are offloaded, and so cannot be sharded. Use either offload or sharding.")
     num_experts = _common_size(site.num_experts for site in sites)
     for site in sites:
         if obstacle := site.obstacle_to_spreading():

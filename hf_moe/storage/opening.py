@@ -1,4 +1,4 @@
-"""`load_moe`: opens whatever hf_moe writes or trains from, as it was trained."""
+"""`load_moe` opens whatever hf_moe writes or trains from, as it was trained, and `load_packed` opens it quantized."""
 
 import os
 from typing import Any
@@ -6,18 +6,21 @@ from typing import Any
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import GENERATION_CONFIG_NAME
 
+from hf_moe.kernels.formats import check_format
 from hf_moe.nn.parallel import Schedule
+from hf_moe.prepare import quantization
 from hf_moe.prepare.model import prepare_moe
+from hf_moe.prepare.offload.loading import Offloading
 from hf_moe.prepare.placement import Placement
-from hf_moe.prepare.quantization import ExpertQuantizationConfig, load_packed, quantize_experts
+from hf_moe.prepare.quantization import ExpertQuantizationConfig, quantize_experts
 from hf_moe.prepare.sharding import OwnExperts
 from hf_moe.prepare.sites import require_moe
+from hf_moe.storage import loading
 from hf_moe.storage.adapters import apply_adapter, is_adapter, read_adapter_config
 from hf_moe.storage.bases import Base, find_base
 from hf_moe.storage.loading import (
     Name,
     access_options,
-    auto_class,
     empty_model,
     file_options,
     find_file,
@@ -29,6 +32,8 @@ from hf_moe.storage.loading import (
     stored_format,
 )
 
+Options = dict[str, Any]
+
 
 def load_moe(
     path: Name,
@@ -36,6 +41,8 @@ def load_moe(
     base: Name | None = None,
     is_trainable: bool = False,
     peft_config: Any = None,
+    offload_experts: bool = False,
+    keep_gib: float = 0,
     expert_parallel_size: int | None = None,
     schedule: Schedule | None = None,
     **options: Any,
@@ -51,6 +58,9 @@ def load_moe(
         base: Where an adapter's base is now, if it has moved.
         is_trainable: Whether an adapter is opened for more training.
         peft_config: A new adapter to add, such as a `LoraConfig`. A model that is sharded can take none afterwards.
+        offload_experts: Freeze the experts and read them straight into the host's memory, to be used as after
+            `offload_experts`. All else goes to the one device that `device_map` names, by default the current GPU.
+        keep_gib: As for `offload_experts`.
         expert_parallel_size: Shard the model as `shard_experts` does. Each rank reads only its own experts.
         schedule: As for `shard_experts`.
         **options: For `from_pretrained`, such as `dtype`, `device_map` or `token`. For an adapter, `revision` and
@@ -58,7 +68,9 @@ def load_moe(
     """
     path, place = os.path.expanduser(path), file_options(options)
     revision = options.pop("revision", None)
-    placement = _placement(expert_parallel_size, schedule, options)
+    if offload_experts and expert_parallel_size is not None:
+        raise ValueError("offload_experts and expert_parallel_size both place the experts. Give one.")
+    placement = _offloading(offload_experts, keep_gib, options) or _sharding(expert_parallel_size, schedule, options)
     if is_adapter(path, revision, **place):
         if peft_config is not None:
             raise ValueError(f"{path} is an adapter already. Leave out peft_config, and set is_trainable to train it.")
@@ -75,7 +87,7 @@ def load_moe(
         raise ValueError(f"{path} is a complete model and no adapter, so it takes no base. Leave that out.")
     else:
         config = read_config(path, revision, **place)
-        auto, format = auto_class(config), stored_format(config)
+        auto, format = loading.auto_class(config), stored_format(config)
         model = inner = load_checkpoint(path, config, auto, format, placement, revision=revision, **options)
         if peft_config is not None:
             from peft import get_peft_model  # PEFT is optional
@@ -85,6 +97,36 @@ def load_moe(
         inner.log_history = history
     model = prepare_moe(model)
     return placement.finish(model) if placement else model
+
+
+def load_packed(
+    name_or_path: Name,
+    format: str | None = None,
+    *,
+    auto_class: Any = None,
+    offload_experts: bool = False,
+    keep_gib: float = 0,
+    **kwargs: Any,
+) -> PreTrainedModel:
+    """Load an MoE with its experts quantized. Those that were published so keep every bit.
+
+    A checkpoint that lacks a weight, or whose tensors do not match its config, is refused.
+
+    Args:
+        name_or_path: A folder or a Hub id, as for `from_pretrained`.
+        format: As for `quantize_experts`. By default it is the checkpoint's own, and the checkpoint must have one.
+        auto_class: The class that loads the model. By default it is the one that saved the checkpoint, so that a
+            vision-language model keeps its vision tower.
+        offload_experts: As for `load_moe`.
+        keep_gib: As for `offload_experts`.
+        **kwargs: Options for `from_pretrained`, such as `dtype` or `device_map`.
+    """
+    if (placement := _offloading(offload_experts, keep_gib, kwargs)) is None:
+        return quantization.load_packed(name_or_path, format, auto_class=auto_class, **kwargs)
+    config = kwargs.get("config") or read_config(name_or_path, **kwargs)
+    model = _load_quantized(name_or_path, config, auto_class or loading.auto_class(config), format, placement, kwargs)
+    placement.after_loading(model)
+    return placement.finish(model)
 
 
 def load_base(base: Base, placement: Placement | None = None, **options: Any) -> PreTrainedModel:
@@ -136,27 +178,46 @@ def load_checkpoint(
     options.setdefault("trust_remote_code", False)
     # Another kind of model is refused before its weights are fetched.
     require_moe(empty_model(config, auto, options["trust_remote_code"]), "load_moe")
-    own_choice, stored = options.get("quantization_config") is not None, stored_format(config)
-    new_format = format if stored and format != stored and not own_choice else None
-    if placement:
-        auto = placement.placing(auto, new_format)
-    if stored and not own_choice:
-        model = load_packed(locate(name), auto_class=auto, **options)
+    own_choice = options.get("quantization_config") is not None
+    if stored_format(config) and not own_choice:
+        model = _load_quantized(locate(name), config, auto, format, placement, options)
     else:
         if format and not own_choice:
             options["quantization_config"] = ExpertQuantizationConfig(format)
-        model = load_weights(name, config, auto, **options)
-    if new_format:  # A placement has rounded the weights already, and this then only records their format.
-        quantize_experts(model, new_format)
+        model = load_weights(name, config, placement.placing(auto) if placement else auto, **options)
     if placement:
         placement.after_loading(model)
     return model
 
 
-def _placement(
-    expert_parallel_size: int | None, schedule: Schedule | None, options: dict[str, Any]
-) -> Placement | None:
-    """Return the placement that the arguments of `load_moe` ask for, if any."""
+def _load_quantized(
+    name: Name, config: PreTrainedConfig, auto: Any, format: str | None, placement: Placement | None, options: Options
+) -> PreTrainedModel:
+    """Load the checkpoint with this `config` with its experts in `format`, or else in the one that they have."""
+    if placement is None:
+        return quantization.load_packed(name, format, auto_class=auto, **options)
+    if format is None or stored_format(config) in (None, format):
+        return quantization.load_packed(name, format, auto_class=placement.placing(auto), **options)
+    check_format(format)
+    model = quantization.load_packed(name, auto_class=placement.placing(auto, new_format=format), **options)
+    return quantize_experts(model, format)  # They were rounded as they came. This has the model record their format.
+
+
+def _offloading(offload_experts: bool, keep_gib: float, options: Options) -> Offloading | None:
+    """Return the placement that these arguments ask for, if any, and set its `device_map` in the `options`."""
+    if not isinstance(offload_experts, bool):
+        raise TypeError(f"offload_experts={offload_experts!r} must be True or False.")
+    if not offload_experts and keep_gib:
+        raise ValueError(f"keep_gib={keep_gib!r} has no effect without offload_experts=True. Add that, or remove it.")
+    if not offload_experts:
+        return None
+    placement = Offloading(keep_gib, options.get("device_map"))
+    options["device_map"] = placement.device
+    return placement
+
+
+def _sharding(expert_parallel_size: int | None, schedule: Schedule | None, options: Options) -> OwnExperts | None:
+    """Return the placement that these arguments ask for, if any."""
     if expert_parallel_size is not None:
         return OwnExperts(expert_parallel_size, schedule, options.get("device_map"))
     if schedule is not None:

@@ -11,6 +11,7 @@ from transformers.utils import GENERATION_CONFIG_NAME
 
 from hf_moe.data.decoding import open_text
 from hf_moe.prepare.model import prepare_moe
+from hf_moe.prepare.offload.loading import Offloading
 from hf_moe.prepare.placement import Placement
 from hf_moe.prepare.sharding import OwnExperts
 from hf_moe.storage import loading
@@ -25,7 +26,9 @@ from hf_moe.train.model.quantization import quantize_linear_layers
 from hf_moe.train.model.scoring import SCORER, with_scoring_adapter
 
 
-def load_model(plan: ModelPlan, device: torch.device, sharding: dict[str, Any], compile: bool) -> Any:
+def load_model(
+    plan: ModelPlan, device: torch.device, sharding: dict[str, Any], compile: bool, keep_gib: float | None = None
+) -> Any:
     """Return the model of `plan`, ready to train.
 
     Args:
@@ -33,6 +36,8 @@ def load_model(plan: ModelPlan, device: torch.device, sharding: dict[str, Any], 
         device: This rank's device.
         sharding: The arguments of `shard_experts`, or none for a model that is not sharded.
         compile: Whether to compile its blocks.
+        keep_gib: Offload the experts, but for so many GiB of them. None offloads none. A model without an adapter is
+            then frozen, and serves as a reference.
     """
     options: dict[str, Any] = {"revision": plan.revision, "attn_implementation": plan.attention, "dtype": plan.dtype}
     if hasattr(plan.config, "moe"):
@@ -42,25 +47,44 @@ def load_model(plan: ModelPlan, device: torch.device, sharding: dict[str, Any], 
     name, folder = plan.name, Path(plan.name).expanduser()
     if plan.lora is not None and folder.is_dir():  # the adapter records this name, which must hold from any folder
         name = os.path.abspath(folder)
-    if plan.conversion is not None:
-        model = loading.load_weights(name, plan.config, plan.auto_class, **options)
-        if plan.revision:
-            model.config.base_model_revision = plan.revision
-        freeze_non_text_encoders(model)
-        return prepare_moe(convert_to_moe(model, plan.conversion, **sharding), compile=compile)
+    placement: Placement | None = None
+    if keep_gib is not None:
+        placement = Offloading(keep_gib, device)
+    elif sharding and plan.conversion is None:
+        placement = OwnExperts(**sharding)
 
-    placement = OwnExperts(**sharding) if sharding else None
-    if plan.expert_format is not None and device.type != "cpu" and not sharding:
-        options["device_map"] = {"": device}  # quantizing is quick there, and the host never holds the model
+    if plan.conversion is not None:
+        model = _converted(name, plan, options, sharding)
+    else:
+        if device.type != "cpu" and not sharding and (plan.expert_format is not None or keep_gib is not None):
+            options["device_map"] = {"": device}  # quantizing is quick there, and the host never holds the model
+        model = _load_moe(name, plan, device, placement, options)
+    if keep_gib is not None and plan.lora is None:
+        model.requires_grad_(False)
+    model = prepare_moe(model, plan.load_balancing_coef, plan.z_loss_coef, compile)
+    return placement.finish(model) if placement else model
+
+
+def _converted(name: str, plan: ModelPlan, options: dict[str, Any], sharding: dict[str, Any]) -> Any:
+    """Load the dense model `name`, and return the MoE that `plan` makes of it."""
+    model = loading.load_weights(name, plan.config, plan.auto_class, **options)
+    if plan.revision:
+        model.config.base_model_revision = plan.revision
+    freeze_non_text_encoders(model)
+    return convert_to_moe(model, plan.conversion, **sharding)
+
+
+def _load_moe(
+    name: str, plan: ModelPlan, device: torch.device, placement: Placement | None, options: dict[str, Any]
+) -> Any:
+    """Load the MoE `name`, and return it with any adapter, and with only what `plan` trains left trainable."""
     if (adapter := plan.starting_adapter) is not None:
         model = _load_base(dataclasses.replace(adapter.base, name_or_path=name, config=plan.config), placement, options)
     else:
         model = load_checkpoint(name, plan.config, plan.auto_class, plan.expert_format, placement, **options)
     if plan.in_4_bits:
         quantize_linear_layers(model, device)
-    model = choose_trained_weights(model, plan) if adapter is None else _with_adapter(model, adapter)
-    model = prepare_moe(model, plan.load_balancing_coef, plan.z_loss_coef, compile)
-    return placement.finish(model) if placement else model
+    return choose_trained_weights(model, plan) if adapter is None else _with_adapter(model, adapter)
 
 
 def _load_base(base: Base, placement: Placement | None, options: dict[str, Any]) -> Any:

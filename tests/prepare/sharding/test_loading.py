@@ -83,3 +83,6 @@ def test_what_cannot_go_with_expert_parallelism_is_refused(tmp_path):
         load_moe(tmp_path, expert_parallel_size=2, device_map="auto")
     with pytest.raises(ValueError, match="Give expert_parallel_size too"):
         load_moe(tmp_path, schedule=Schedule())
+    build("mixtral").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="offloaded, and so cannot be sharded"):
+        shard_experts(load_moe(tmp_path, offload_experts=True), 1)
