@@ -27,11 +27,11 @@ from hf_moe.prepare.callbacks.load_balancing import LoadBalancingCallback
 from hf_moe.prepare.callbacks.router_rate import RouterLearningRate
 from hf_moe.prepare.model import prepare_moe
 from hf_moe.prepare.offload import offload_experts
-from hf_moe.prepare.quantization import ExpertQuantizationConfig, dequantize_experts, load_packed, quantize_experts
+from hf_moe.prepare.quantization import ExpertQuantizationConfig, dequantize_experts, quantize_experts
 from hf_moe.prepare.replay import RecordedRouting, RoutingReplayMixin, record_routing, replay_routing
 from hf_moe.prepare.sharding import shard_experts
 from hf_moe.prepare.sites import MoELosses, find_moe, moe_losses
-from hf_moe.storage.opening import load_moe
+from hf_moe.storage.opening import load_moe, load_packed
 from hf_moe.surgery.convert import convert_to_moe
 from hf_moe.surgery.export import export_model
 from hf_moe.surgery.merge import merge_to_moe
