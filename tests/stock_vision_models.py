@@ -21,14 +21,14 @@ _TOWER = {
 _ROPE = {"rope_type": "default", "rope_theta": 10000.0, "partial_rotary_factor": 1.0, "mrope_section": [2, 1, 1]}
 
 
-def tiny_vision_model(name, **text_fields):
+def tiny_vision_model(name, tower_fields=(), **text_fields):
     """Return a model in eval mode, on Transformers' own eager experts. The same arguments give the same weights."""
     default = AutoConfig.for_model(name)
     tower = default.sub_configs["vision_config"]
     sizes = {key: value for key, value in _TOWER.items() if key in inspect.signature(tower.__init__).parameters}
     text = tiny_config(name, **({} if name == "gemma4" else {"rope_parameters": dict(_ROPE)}) | text_fields)
     text.use_cache = False
-    config = type(default)(text_config=text.to_dict(), vision_config=tower(**sizes).to_dict())
+    config = type(default)(text_config=text.to_dict(), vision_config=tower(**sizes | dict(tower_fields)).to_dict())
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(0)
         model = AutoModelForImageTextToText.from_config(config, experts_implementation="eager")

@@ -14,6 +14,7 @@ import math
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -33,9 +34,11 @@ _DATA_FLAGS = {
     "dataset_text_field": (str, "the column of text or of chat messages"),
     "dataset_prompt_field": (str, "the column of prompts"),
     "dataset_completion_field": (str, "the column of completions"),
+    "dataset_image_field": (str, "the column of pictures; by default images or image"),
     "dataset_encoding": (str, "the encoding of files that are not Unicode"),
     "max_length": (int, "cut each chat or completion after this many tokens; by default none is cut"),
     "row_length": (int, "the tokens in a row of plain text; by default max_length, else 1024"),
+    "max_image_pixels": (int, "scale a picture down to this many pixels"),
 }
 _TASK_FLAGS = {
     "include_path": (str, "a folder with tasks of your own"),
@@ -61,6 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(*spellings("no_base"), action="store_true", help="do not measure the base")
     data, tasks = parser.add_argument_group("data"), parser.add_argument_group("lm-evaluation-harness")
     data.add_argument("--split", help="by default validation, else test, else train")
+    data.add_argument(*spellings("dataset_fetch_images"), action="store_true", help="download pictures at URLs")
     tasks.add_argument("--tasks", nargs="+", metavar="TASK", help="names of tasks, parted by spaces or commas")
     tasks.add_argument(*spellings("apply_chat_template"), action="store_true", help="ask each question as a chat")
     for group, flags in ((data, _DATA_FLAGS), (tasks, _TASK_FLAGS)):
@@ -122,7 +126,7 @@ def _check_arguments(args: argparse.Namespace) -> None:
     if not args.data and not args.tasks:
         raise ValueError("there is nothing to measure. Name a file after the model, or pass --tasks.")
     needed = {
-        "DATA": (args.data, [*_DATA_FLAGS, "split"]),
+        "DATA": (args.data, [*_DATA_FLAGS, "split", "dataset_fetch_images"]),
         "--tasks": (args.tasks, [*_TASK_FLAGS, "apply_chat_template"]),
     }
     for what, (given, flags) in needed.items():
@@ -155,15 +159,18 @@ def _data_settings(args: argparse.Namespace) -> Any:
     from hf_moe.data.settings import DataSettings
 
     splits = {"dataset_train_split": args.split, "dataset_test_split": args.split} if args.split else {}
-    return DataSettings(args.data, **{name: getattr(args, name) for name in _DATA_FLAGS}, **splits)
+    flags = {name: getattr(args, name) for name in (*_DATA_FLAGS, "dataset_fetch_images")}
+    return DataSettings(args.data, **flags, **splits)
 
 
 def _read_data(args: argparse.Namespace, tokenizer: Any, config: Any) -> Any:
     from hf_moe.data.prepare import evaluation_data
     from hf_moe.data.settings import longest_example
+    from hf_moe.storage.processors import load_processor
 
     settings = _data_settings(args)
-    return evaluation_data(settings, tokenizer, longest_example(settings, config))
+    processor = partial(load_processor, config, tokenizer, args.model, args.revision, args.base)
+    return evaluation_data(settings, tokenizer, longest_example(settings, config), processor)
 
 
 def _harness(args: argparse.Namespace) -> Any:

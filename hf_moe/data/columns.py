@@ -8,6 +8,7 @@ from typing import Any
 
 from hf_moe.data.chats.messages import REASONING, from_json, is_on, read_list, read_messages, read_tools
 from hf_moe.data.media import media_field
+from hf_moe.data.pictures.references import PICTURE_FIELDS, place_pictures, read_pictures, without_pictures
 from hf_moe.data.records import (
     Answered,
     AnyRecord,
@@ -31,10 +32,12 @@ _OTHERS: list[Layout] = [("conversations",), ("conversation",), ("instruction", 
 _CHATS = ("messages", "conversations", "conversation")
 _INSTRUCTION = ("instruction", "input", "context")
 _SYSTEM = ("system", "system_prompt", "system_message")
-_CONTEXT = (*_SYSTEM, "history", "tools", "functions")  # which only a chat has a place for
+# The key under which a row's pictures lie among its other columns, once read. No folded name has a capital.
+_PICTURES = "Pictures"
+_CONTEXT = (*_SYSTEM, "history", "tools", "functions", _PICTURES)  # which only a chat has a place for
 # Columns that seem meant to be learned, beside a record that has no place for them.
 _ANSWERS = ("completion", "response", "output", "answer")
-_BESIDE_A_DOCUMENT = (*_SYSTEM, *_ANSWERS, "tools", "history", "weight")
+_BESIDE_A_DOCUMENT = (*_SYSTEM, *_ANSWERS, *PICTURE_FIELDS, "tools", "history", "weight")
 _BESIDE_AN_ANSWER = (*_INSTRUCTION, *REASONING, *_ANSWERS, "rationale", "label")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
@@ -46,6 +49,7 @@ class Columns:
     text: str | None = None
     prompt: str | None = None
     completion: str | None = None
+    image: str | None = None
     _unused: set[str] = field(default_factory=set, init=False, repr=False, compare=False)
 
     @property
@@ -94,6 +98,7 @@ class Columns:
                 if as_word(rest.get("weight")) in ("0", "false"):
                     return LeftOut("have weight 0")
                 return self._name_unused(_document(values[0]), rest, _BESIDE_A_DOCUMENT, where)
+            rest = self.with_pictures_read(rest)
             if left_out := self._screen(values[-1], rest):
                 return left_out
             record: Record | LeftOut
@@ -104,6 +109,20 @@ class Columns:
             return self._name_unused(record, rest, _BESIDE_AN_ANSWER, where)
         except ValueError as error:
             raise ValueError(f"{where}: {error}") from None
+
+    def with_pictures_read(self, rest: dict[str, Any]) -> dict[str, Any]:
+        """Return a row's other columns, `rest`, with its pictures read. Raise if media would be passed over."""
+        keys = [key for key in ([fold(self.image)] if self.image else PICTURE_FIELDS) if key in rest]
+        columns = [pictures for key in keys if (pictures := read_pictures(rest[key]))]
+        rest = {key: value for key, value in rest.items() if key not in keys}
+        way_out = "Name the column of pictures with dataset_image_field, or remove"
+        if len(columns) > 1:
+            raise ValueError(f"the row has both 'images' and 'image'. {way_out} one.")
+        # Beside a row's pictures, a column such as image_id only names them.
+        others = {key: value for key, value in rest.items() if not (columns and key.endswith(("_id", "_ids")))}
+        if not (self.image and columns) and (key := media_field(others)):
+            raise ValueError(f"the row has {key!r}, which is not read. {way_out} this one.")
+        return rest | {_PICTURES: next(iter(columns), [])} if keys else rest
 
     def _name_unused(
         self, record: Record | LeftOut, rest: dict[str, Any], keys: Layout, where: str
@@ -133,15 +152,17 @@ class Columns:
             return record if record.completion.strip() else LeftOut()
         context, learned = as_turns(prompt, "user"), as_turns(completion, "assistant")
         # In much preference data the completion is the whole conversation, the prompt included.
-        if context and context[-1] in learned and learned[0]["role"] != "assistant":
-            end = learned.index(context[-1], len(context) - 1 if learned[: len(context)] == context else 0) + 1
-            context, learned = learned[:end], learned[end:]
+        asked, whole = ([without_pictures(message) for message in turns] for turns in (context, learned))
+        if asked and asked[-1] in whole and whole[0]["role"] != "assistant":
+            end = whole.index(asked[-1], len(asked) - 1 if whole[: len(asked)] == asked else 0) + 1
+            if asked != context and whole == learned:  # Only the prompt has the pictures.
+                context, learned = learned[: max(end - len(context), 0)] + context, learned[end:]
+            else:
+                context, learned = learned[:end], learned[end:]
         return _chat(_history(rest.get("history")) + context, learned, rest, where)
 
     def _screen(self, answer: Any, rest: dict[str, Any]) -> LeftOut | None:
         """Heed the columns in `rest` that say whether `answer` should be learned at all."""
-        if key := media_field(rest):
-            raise ValueError(f"the row has {key!r}, but only text can be learned. Remove the column or the row.")
         if not self.named and rest.get("chosen") not in (None, answer) and (advice := _preference(rest)):
             raise ValueError(advice)
         for key in ("label", "kto_tag"):
@@ -226,7 +247,8 @@ def unanswered(prompt: Any, rest: dict[str, Any], where: str) -> Completion | Ch
         return Completion(as_text(prompt), "", where)
     if turns[-1]["role"] == "assistant":
         raise ValueError("the prompt ends with the assistant's turn, which the model is to write. Remove that turn.")
-    return Chat(_with_system(_history(rest.get("history")) + turns, rest), [], _variables(rest), where)
+    messages = _with_system(_history(rest.get("history")) + turns, rest)
+    return Chat(place_pictures(messages, rest.get(_PICTURES)), [], _variables(rest), where)
 
 
 def _with_system(messages: list[Message], rest: dict[str, Any]) -> list[Message]:
@@ -240,7 +262,7 @@ def _with_system(messages: list[Message], rest: dict[str, Any]) -> list[Message]
 
 
 def _chat(context: list[Message], learned: list[Message], rest: dict[str, Any], where: str) -> Chat | LeftOut:
-    messages = _with_system(context + learned, rest)
+    messages = place_pictures(_with_system(context + learned, rest), rest.get(_PICTURES))
     places = range(len(messages) - len(learned), len(messages))
     answers = [i for i in places if messages[i]["role"] == "assistant" and messages[i].get("weight", 1)]
     if not any(messages[i]["content"].strip() or messages[i].get("tool_calls") for i in answers):

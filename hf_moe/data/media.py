@@ -7,7 +7,8 @@ from typing import Any
 _KINDS = "image|img|picture|pic|photo|screenshot|video|audio|attachment|pixel"
 _FORMS = "path|file|filename|name|url|uri|link|bytes|base64|b64|data|value|array|id|list"
 _MEDIA_NAME = re.compile(rf"({_KINDS})s?([ _-]?({_FORMS})s?)*[ _-]?\d*")
-_EXTENSIONS = "png|jpe?g|gif|webp|bmp|tiff?|heic|avif|mp4|mov|avi|mkv|webm|wav|mp3|flac|ogg|m4a"
+_PICTURE_EXTENSIONS = "png|jpe?g|gif|webp|bmp|tiff?|heic|avif"
+_EXTENSIONS = f"{_PICTURE_EXTENSIONS}|mp4|mov|avi|mkv|webm|wav|mp3|flac|ogg|m4a"
 _MEDIA_FILE = re.compile(rf"[^\n]*[^\s.]\.({_EXTENSIONS})(\?\S*)?", re.IGNORECASE)
 _LONGEST_PATH = 500
 
@@ -16,6 +17,11 @@ def media_field(fields: Mapping[str, Any]) -> str | None:
     """Return the first of the `fields` that holds media, going by its lower-case name or by its value."""
     filled = (name for name, value in fields.items() if value and value != "[]")
     return next((name for name in filled if _MEDIA_NAME.fullmatch(name) or _is_media(fields[name])), None)
+
+
+def is_picture_file(name: str) -> bool:
+    """Return whether a file's `name` ends as that of a picture does."""
+    return bool(re.fullmatch(rf".*\.({_PICTURE_EXTENSIONS})", name, re.IGNORECASE))
 
 
 def _is_media(value: Any) -> bool:

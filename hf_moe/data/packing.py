@@ -12,12 +12,13 @@ from transformers.masking_utils import create_masks_for_generate
 from transformers.modeling_flash_attention_utils import prepare_fa_kwargs_from_position_ids
 
 from hf_moe.compat.models import text_tower
+from hf_moe.data.pictures.batches import store_picture
 from hf_moe.data.records import Document
 from hf_moe.data.tokens import IGNORED, Tokenized
 from hf_moe.prepare.unpadding import drops_padding
 from hf_moe.surgery.converted.configuration import dense_type
 
-Row = dict[str, list[int]]
+Row = dict[str, list[Any]]
 COLUMNS = ("input_ids", "labels", "position_ids")
 _MASKED_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _FLASH_ARGUMENTS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
@@ -28,6 +29,7 @@ def pack(examples: Iterable[Tokenized], row_length: int, packing: bool | None) -
 
     A document flows on into the next row. A completion or a chat is never parted from its prompt: it starts a new row
     if it does not fit, which is as long as it must be. Examples share a row if `packing`; by default documents do.
+    A chat with pictures shares none.
     """
     ids: list[int] = []
     labels: list[int] = []
@@ -40,7 +42,12 @@ def pack(examples: Iterable[Tokenized], row_length: int, packing: bool | None) -
                 yield row
         del ids[:count], labels[:count], opens[:count]
 
-    for record, new_ids, new_labels in examples:
+    for record, new_ids, new_labels, pictures in examples:
+        if pictures:
+            yield from take(len(ids))
+            row = _row(new_ids, new_labels, [index == 0 for index in range(len(new_ids))])
+            yield from [row | {"pictures": list(map(store_picture, pictures))}] * bool(count_learned(row))
+            continue
         flows = isinstance(record, Document)
         shares = flows if packing is None else packing
         if not flows and (not shares or len(ids) + len(new_ids) > row_length):

@@ -1,5 +1,6 @@
 """Make the training rows and the held-out rows of a run, and note what the run should know about them."""
 
+import dataclasses
 import hashlib
 import itertools
 import json
@@ -16,17 +17,22 @@ from typing import Any, Literal, NamedTuple
 
 import datasets
 import numpy as np
+import torch
 from datasets.exceptions import DatasetGenerationError
 from datasets.fingerprint import Hasher
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
-from hf_moe.data.chats.template import PLAIN_CHAT_TEMPLATE, ChatTemplate
+from hf_moe.data.chats.template import PLAIN_CHAT_TEMPLATE
 from hf_moe.data.formats.base import Encoding, RowFormat
 from hf_moe.data.packing import Row, collate, count_learned, is_packed, keep_apart
-from hf_moe.data.records import AnyRecord, Chat, Document, texts_in
+from hf_moe.data.pictures.batches import STORED_PICTURES, Collator, PictureCollator, stored_pictures
+from hf_moe.data.pictures.opening import stamp_of
+from hf_moe.data.pictures.vision import Vision
+from hf_moe.data.records import AnyRecord, Chat, Document, pictures_in, texts_in
 from hf_moe.data.settings import DataSettings, row_length
-from hf_moe.data.sources import Source, open_splits, pick_split
+from hf_moe.data.sources import Source, UnexpectedPicture, open_splits, pick_split
 from hf_moe.data.tokens import IGNORED
+from hf_moe.storage.processors import has_vision_tower
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +40,9 @@ HELD_OUT_SHARE = 0.05
 _WRITTEN_AT_ONCE = 250_000  # tokens
 _CANDIDATES, _TEXT_PROMPT = 16, 32  # the rows among which an example is chosen; the tokens of a prompt cut from text
 _LABELLED_TEXT = RowFormat()
+
+ProcessorLoader = Callable[[], ProcessorMixin]
+"""Returns the model's processor, or raises a ValueError that completes "The row has a picture, but ..."."""
 
 
 class Counts(NamedTuple):
@@ -58,7 +67,11 @@ class Data:
         tokenizer: The tokenizer that made the rows.
         largest_id: The highest token id in them.
         packed: What shares rows: "examples" if completions or chats do, else "documents" or None.
+        longest_row: The most tokens in a row, over all its sequences. Of a stream, only the first rows count.
+        longest_sequence: The most tokens in one sequence, likewise.
         format: What a row holds.
+        vision: What turns the rows' pictures into the model's inputs, if they have any.
+        picture_count: How many pictures `train` has, unless it is a stream.
     """
 
     train: datasets.Dataset | datasets.IterableDataset
@@ -69,10 +82,16 @@ class Data:
     tokenizer: PreTrainedTokenizerBase
     largest_id: int
     packed: Literal["examples", "documents"] | None
+    longest_row: int
+    longest_sequence: int
     format: RowFormat = _LABELLED_TEXT
+    vision: Vision | None = None
+    picture_count: int | None = None
 
     def fit(self, model: PreTrainedModel) -> None:
-        """Check that `model` embeds every token of the data, and have it stop where its turn ends."""
+        """Check that `model` reads every token and picture of the data, and have it stop where its turn ends."""
+        if self.vision is not None and not has_vision_tower(model.config):
+            raise ValueError(f"the data has pictures, but {model.name_or_path} reads only text. Choose another model.")
         if self.largest_id >= (size := len(model.get_input_embeddings().weight)):
             raise ValueError(
                 f"the data has the token {self.tokenizer.convert_ids_to_tokens(self.largest_id)!r}, number "
@@ -85,7 +104,7 @@ class Data:
         if new := [token for token in self.end_ids if token not in stops]:
             model.generation_config.eos_token_id = stops + new
 
-    def ready(self, *models: PreTrainedModel) -> Callable[[list[Row]], dict[str, Any]]:
+    def ready(self, *models: PreTrainedModel) -> Collator:
         """Fit the `models` to this data, have them keep packed examples apart, and return the collator."""
         for model in models:
             self.fit(model)
@@ -95,21 +114,42 @@ class Data:
             raise ValueError(f"packed examples would see each other, since {obstacle}. Set packing: false.")
         if obstacle and self.packed:
             logger.warning(f"Documents in one row see each other, since {obstacle}. To part them, set packing: false.")
-        return partial(collate, apart=not obstacle)
+        return self.with_pictures(partial(collate, apart=not obstacle))
+
+    def with_pictures(self, collator: Collator) -> Collator:
+        """Return a `collator` of the rows' tokens as one that also gives their pictures, if they have any."""
+        return collator if self.vision is None else PictureCollator(collator, self.vision)
+
+    def abridge(self, text: str) -> str:
+        """Return the decoded `text` of some tokens, with those of each picture counted and not written out."""
+        return text if self.vision is None else self.vision.abridge(text)
 
     def examples(self, count: int = 3, mark: Callable[[str], str] = "⟦{}⟧".format) -> list[str]:
         """Return the first `count` training rows as text, with `mark` applied to each stretch of learned tokens."""
 
         def text(heading: str, sequence: Row) -> str:
-            return f"[{heading}]\n" * bool(heading) + _marked(sequence, self.tokenizer, mark)
+            return f"[{heading}]\n" * bool(heading) + self.abridge(_marked(sequence, self.tokenizer, mark))
 
         rows = (self.format.sequences(row) for row in itertools.islice(self.train, count))
         return ["\n".join(itertools.starmap(text, sequences.items())) for sequences in rows]
 
     def held_out_example(self) -> tuple[list[int], list[int]]:
         """Return the token ids of a short held-out prompt and of its answer. Plain text is cut in two."""
-        rows = (self.format.sequences(row) for row in itertools.islice(self.held_out, _CANDIDATES))
-        return min((_prompt_and_answer(next(iter(row.values()))) for row in rows), key=lambda pair: len(pair[0]))
+        return self._prompt_and_answer_of(self._example_row())
+
+    def held_out_example_inputs(self) -> dict[str, torch.Tensor]:
+        """Return what a model needs beside the prompt of `held_out_example`, which is nothing but for pictures."""
+        if self.vision is None:
+            return {}
+        prompt, _ = self._prompt_and_answer_of(row := self._example_row())
+        return self.vision.inputs(torch.tensor([prompt]), [stored_pictures(row, within=len(prompt))])
+
+    def _example_row(self) -> Row:
+        rows = itertools.islice(self.held_out, _CANDIDATES)
+        return min(rows, key=lambda row: (not row.get("pictures"), len(self._prompt_and_answer_of(row)[0])))
+
+    def _prompt_and_answer_of(self, row: Row) -> tuple[list[int], list[int]]:
+        return _prompt_and_answer(next(iter(self.format.sequences(row).values())))
 
 
 @dataclass
@@ -121,6 +161,11 @@ class _Facts:
     learned_tokens: int = 0
     digest: str = ""
     largest_id: int = 0
+    longest_row: int = 0
+    longest_sequence: int = 0
+    pictures: int = 0
+    picture_files: list[str] = field(default_factory=list)
+    picture_stamp: str = ""
     has_chats: bool = False
     has_prompts: bool = False
     has_packed_rows: bool = False
@@ -131,7 +176,10 @@ class _Facts:
 def open_sources(settings: DataSettings, format: RowFormat = _LABELLED_TEXT) -> tuple[Source, Source | None]:
     """Return the source that `settings` name to train on, and the one to evaluate on if there is a separate one."""
     columns = format.columns(
-        settings.dataset_text_field, settings.dataset_prompt_field, settings.dataset_completion_field
+        settings.dataset_text_field,
+        settings.dataset_prompt_field,
+        settings.dataset_completion_field,
+        settings.dataset_image_field,
     )
     open_ = partial(
         open_splits, columns=columns, encoding=settings.dataset_encoding, streaming=settings.dataset_streaming
@@ -154,6 +202,7 @@ def prepare(
     max_length: int,
     seed: int = 0,
     format: RowFormat = _LABELLED_TEXT,
+    load_processor: ProcessorLoader | None = None,
 ) -> Data:
     """Tokenize the sources, lay their examples out in rows, and hold some out.
 
@@ -166,9 +215,74 @@ def prepare(
             `max_length`, and refused if not.
         seed: Seeds the order of a stream.
         format: The rows to make. The sources must have been opened with it.
+        load_processor: Called if the data has a picture. Without it, a picture is refused.
     """
-    rows = partial(_rows, format, tokenizer, settings, max_length)  # not a closure: loader workers may be spawned
-    length, features = row_length(settings, max_length), datasets.Features(format.features)
+    make = partial(_training_data, seed=seed, format=format)
+    return _with_any_pictures(make, [train, held_out], Encoding(tokenizer, settings, max_length), load_processor)
+
+
+def evaluation_data(
+    settings: DataSettings,
+    tokenizer: PreTrainedTokenizerBase,
+    max_length: int,
+    load_processor: ProcessorLoader | None = None,
+) -> Data:
+    """Return all the rows of `settings.dataset_name` as held-out rows. The arguments are those of `prepare`.
+
+    Of a data set with several splits, this takes the one that a run would evaluate on.
+    """
+    train, held_out = open_sources(settings)
+    encoding = Encoding(tokenizer, settings, max_length)
+    return _with_any_pictures(_evaluation_data, [held_out or train], encoding, load_processor)
+
+
+def _with_any_pictures(
+    make: Callable[..., Data], sources: list[Source | None], encoding: Encoding, load_processor: ProcessorLoader | None
+) -> Data:
+    """Return `make(*sources, encoding)`. The sources are read as text, and anew as soon as that meets a picture.
+
+    So text never waits for a processor or needs one, and all rows of data with pictures are laid out in one way.
+    """
+    settings, tokenizer = encoding.settings, encoding.tokenizer
+    warnings: list[str] = []
+    try:
+        with _holding_warnings(warnings):
+            data = make(*sources, encoding)
+    except UnexpectedPicture as found:
+        if load_processor is None:
+            raise
+        warnings.clear()  # They will come again.
+        where = found.where
+    else:
+        if settings.dataset_image_field:
+            raise ValueError(f"no row has a picture in dataset_image_field={settings.dataset_image_field!r}. Mend it.")
+        return data
+    finally:
+        for warning in warnings:
+            logger.warning(warning)
+
+    if settings.packing:
+        raise UnexpectedPicture(where, "such rows cannot be packed. Remove packing.")
+    try:
+        vision = Vision(load_processor(), settings.max_image_pixels)
+    except ValueError as error:
+        raise UnexpectedPicture(where, str(error)) from error
+    vision.lend_template(tokenizer)
+    # A batch of packed rows states its positions, and with pictures the model must work those out itself.
+    unpacked = dataclasses.replace(settings, packing=False)
+    sources = [source and source.with_pictures(settings.dataset_fetch_images) for source in sources]
+    return make(*sources, dataclasses.replace(encoding, settings=unpacked, vision=vision))
+
+
+def _training_data(train: Source, held_out: Source | None, encoding: Encoding, seed: int, format: RowFormat) -> Data:
+    tokenizer, settings, max_length, vision = (
+        encoding.tokenizer,
+        encoding.settings,
+        encoding.max_length,
+        encoding.vision,
+    )
+    rows = partial(_rows, format, encoding)  # not a closure: loader workers may be spawned
+    length, features = row_length(settings, max_length), _features(format, vision)
     most, facts, held_out_facts = settings.max_eval_samples, _Facts(), _Facts()
 
     def require(found: int, needed: int, source: Source) -> None:
@@ -192,7 +306,8 @@ def prepare(
         dataset = datasets.IterableDataset.from_generator(partial(rows, train, len(taken)), features).shuffle(seed)
     else:
         key = train.version, tokenizer, max_length, length, settings.max_length, settings.packing, repr(format)
-        dataset, facts = _store(partial(rows, train), features, key, max(_WRITTEN_AT_ONCE // length, 1))
+        sizes = vision and (vision.version, settings.max_image_pixels)
+        dataset, facts = _store(partial(rows, train), features, (key, sizes), max(_WRITTEN_AT_ONCE // length, 1))
         count = share_of(facts.rows)
         order = np.random.default_rng(0).permutation(facts.rows) if count else range(facts.rows)
         taken = list(dataset.select(order[:count], keep_in_memory=True))
@@ -205,31 +320,43 @@ def prepare(
     if has_chats:
         _ensure_template(tokenizer)
     unread = train.size if settings.dataset_streaming else None
-    fingerprint = _digest([facts.digest, unread, held_out_facts.digest, has_chats and tokenizer.chat_template])
-    held_out_rows = datasets.Dataset.from_list(evaluation if held_out else taken, features)
-    largest_id = max(facts.largest_id, held_out_facts.largest_id)
-    packed = _what_is_packed(settings, facts, held_out_facts)
-    return Data(dataset, held_out_rows, counts, fingerprint, facts.end_ids, tokenizer, largest_id, packed, format)
+    taken_pictures = sum(len(row.get("pictures", ())) for row in taken)
+    return Data(
+        train=dataset,
+        held_out=datasets.Dataset.from_list(evaluation if held_out else taken, features),
+        counts=counts,
+        fingerprint=_digest([facts.digest, unread, held_out_facts.digest, has_chats and tokenizer.chat_template]),
+        format=format,
+        picture_count=counts and facts.pictures - taken_pictures,
+        **_summary(encoding, facts, held_out_facts),
+    )
 
 
-def evaluation_data(settings: DataSettings, tokenizer: PreTrainedTokenizerBase, max_length: int) -> Data:
-    """Return all the rows of `settings.dataset_name` as held-out rows. The arguments are those of `prepare`.
-
-    Of a data set with several splits, this takes the one that a run would evaluate on.
-    """
-    train, held_out = open_sources(settings)
-    source, facts = held_out or train, _Facts()
-    rows = list(_rows(_LABELLED_TEXT, tokenizer, settings, max_length, source, facts=facts))
+def _evaluation_data(source: Source, encoding: Encoding) -> Data:
+    facts = _Facts()
+    rows = list(_rows(_LABELLED_TEXT, encoding, source, facts=facts))
     if not rows:
         raise ValueError(f"{source.name} gives no row with something to learn. If prompts fill max_length, raise that.")
     if facts.has_chats:
-        _ensure_template(tokenizer)
-    dataset, counts = (
-        datasets.Dataset.from_list(rows, datasets.Features(_LABELLED_TEXT.features)),
-        Counts(facts.rows, facts.tokens, facts.learned_tokens),
-    )
-    packed = _what_is_packed(settings, facts)
-    return Data(dataset, dataset, counts, facts.digest, facts.end_ids, tokenizer, facts.largest_id, packed)
+        _ensure_template(encoding.tokenizer)
+    dataset = datasets.Dataset.from_list(rows, _features(_LABELLED_TEXT, encoding.vision))
+    counts = Counts(facts.rows, facts.tokens, facts.learned_tokens)
+    return Data(dataset, dataset, counts, facts.digest, picture_count=facts.pictures, **_summary(encoding, facts))
+
+
+def _features(format: RowFormat, vision: Vision | None) -> datasets.Features:
+    return datasets.Features({**format.features, **({} if vision is None else {"pictures": STORED_PICTURES})})
+
+
+def _summary(encoding: Encoding, *sources: _Facts) -> dict[str, Any]:
+    """Return the fields of `Data` that training and evaluation fill alike. The first of the `sources` is trained on."""
+    highest = ("largest_id", "longest_row", "longest_sequence")
+    return {name: max(getattr(facts, name) for facts in sources) for name in highest} | {
+        "end_ids": sources[0].end_ids,
+        "tokenizer": encoding.tokenizer,
+        "vision": encoding.vision,
+        "packed": _what_is_packed(encoding.settings, *sources),
+    }
 
 
 def _ensure_template(tokenizer: PreTrainedTokenizerBase) -> None:
@@ -246,25 +373,28 @@ def _what_is_packed(settings: DataSettings, *sources: _Facts) -> Literal["exampl
 
 def _rows(
     format: RowFormat,
-    tokenizer: PreTrainedTokenizerBase,
-    settings: DataSettings,
-    max_length: int,
+    encoding: Encoding,
     source: Source,
     start: int = 0,
     stop: int | None = None,
     facts: _Facts | None = None,
 ) -> Iterator[Row]:
-    template, facts = ChatTemplate(tokenizer), facts or _Facts()
-    rows = format.rows(_noted(source, facts), Encoding(tokenizer, template, settings, max_length))
+    encoding, facts = dataclasses.replace(encoding), facts or _Facts()  # Each reading has a template of its own.
+    rows = format.rows(_noted(source, facts), encoding)
     for row in itertools.islice(rows, start, stop):
         facts.rows += 1
-        for sequence in format.sequences(row).values():
+        facts.pictures += len(row.get("pictures", ()))
+        sequences = format.sequences(row).values()
+        lengths = [len(sequence["input_ids"]) for sequence in sequences]
+        facts.longest_row = max(facts.longest_row, sum(lengths))
+        facts.longest_sequence = max(facts.longest_sequence, *lengths)
+        for sequence in sequences:
             facts.tokens += len(sequence["input_ids"])
             facts.learned_tokens += count_learned(sequence)
             facts.largest_id = max(facts.largest_id, *sequence["input_ids"])
             facts.has_packed_rows |= "position_ids" in sequence and is_packed(sequence)
-        yield row
-    facts.end_ids = sorted(template.end_ids)
+        yield row if encoding.vision is None else {"pictures": []} | row
+    facts.end_ids = sorted(encoding.template.end_ids)
 
 
 def _noted(records: Iterable[AnyRecord], facts: _Facts) -> Iterator[AnyRecord]:
@@ -272,6 +402,8 @@ def _noted(records: Iterable[AnyRecord], facts: _Facts) -> Iterator[AnyRecord]:
     for record in records:
         facts.has_chats |= isinstance(texts_in(record)[0], Chat)
         facts.has_prompts |= not isinstance(record, Document)
+        sources = (picture.source for picture in pictures_in(texts_in(record)[0]))
+        facts.picture_files += (source for source in sources if isinstance(source, str))
         facts.digest = _digest([facts.digest, *(value for key, value in vars(record).items() if key != "where")])
         yield record
 
@@ -292,6 +424,7 @@ def _store(
         facts = _Facts()
         with _holding_warnings(facts.warnings):
             yield from (row | {"facts": None} for row in rows(facts=facts))
+        facts.picture_stamp = stamp_of(facts.picture_files)
         yield dict.fromkeys(features) | {"facts": json.dumps(asdict(facts))}
 
     code = sorted(file.read_bytes() for file in Path(__file__).parent.rglob("*.py"))
@@ -302,6 +435,9 @@ def _store(
     except DatasetGenerationError as error:
         raise error.__cause__ or error from None
     facts = _Facts(**json.loads(dataset[-1]["facts"]))
+    # Which pictures the rows depend on is known only now, and any of them may have changed since they were stored.
+    if (stamp := stamp_of(facts.picture_files)) != facts.picture_stamp:
+        return _store(rows, features, (key, stamp), batch)
     for warning in facts.warnings:
         logger.warning(warning)
     return dataset.remove_columns("facts"), facts
@@ -310,13 +446,12 @@ def _store(
 @contextmanager
 def _holding_warnings(warnings: list[str]) -> Iterator[None]:
     package, handler = logging.getLogger(__package__), BufferingHandler(sys.maxsize)
-    package.addHandler(handler)
-    propagates, package.propagate = package.propagate, False
+    before = package.handlers, package.propagate
+    package.handlers, package.propagate = [handler], False
     try:
         yield
     finally:
-        package.removeHandler(handler)
-        package.propagate = propagates
+        package.handlers, package.propagate = before
         warnings += (record.getMessage() for record in handler.buffer)
 
 

@@ -21,6 +21,23 @@ PASSAGE = 4000  # characters
 _UP_TO_A_CUT = [re.compile(pattern, re.DOTALL) for pattern in (r".*\w(?= \w)", r".*\n(?=\S)", r".*(?=.)")]
 
 Message = dict[str, Any]
+"""A turn, whose `content` is text. If that holds `PICTURE`, the tuple under `pictures` has a `Picture` for each."""
+PICTURE = "\ufdd0"  # a code point that Unicode keeps for a program's own use
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A picture in a chat. Its `repr` is part of the data's fingerprint, and so says nothing of where it lies.
+
+    Attributes:
+        source: Its path, its URL, or its file's bytes. Once it has been opened, a path is absolute and no URL is left.
+        digest: That of its file's bytes, once it has been opened.
+        size: Its width and height when it stands upright, likewise.
+    """
+
+    source: str | bytes = field(repr=False)
+    digest: str = ""
+    size: tuple[int, int] = (0, 0)
 
 
 @dataclass(frozen=True)
@@ -111,6 +128,12 @@ def texts_in(record: AnyRecord) -> list[Record]:
     return (
         [record] if isinstance(record, Record) else [part for part in vars(record).values() if isinstance(part, Record)]
     )
+
+
+def pictures_in(record: Record) -> list[Picture]:
+    """Return the pictures of `record`, in their order."""
+    messages = record.messages if isinstance(record, Chat) else []
+    return [picture for message in messages for picture in message.get("pictures", ())]
 
 
 @lru_cache(1024)

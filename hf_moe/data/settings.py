@@ -24,10 +24,13 @@ class DataSettings:
         dataset_text_field: The column of text or of chat messages.
         dataset_prompt_field: The column of prompts.
         dataset_completion_field: The column of completions.
+        dataset_image_field: The column of pictures; by default images or image.
+        dataset_fetch_images: Download the pictures that the data names by URL.
         dataset_encoding: The encoding of files that are not Unicode, such as cp1252.
         dataset_streaming: Read while training, and store nothing. Needs max_steps.
         max_length: Cut each chat or completion after this many tokens. By default none is cut.
         row_length: The tokens in a row of plain text or of packed examples; by default max_length, else 1024.
+        max_image_pixels: Scale a picture down to this many pixels before the model's processor gets it.
         packing: Let examples share a row. By default only plain text does.
         max_eval_samples: The most rows to evaluate on.
     """
@@ -40,10 +43,13 @@ class DataSettings:
     dataset_text_field: str | None = None
     dataset_prompt_field: str | None = None
     dataset_completion_field: str | None = None
+    dataset_image_field: str | None = None
+    dataset_fetch_images: bool = False
     dataset_encoding: str | None = None
     dataset_streaming: bool = False
     max_length: Length | None = None
     row_length: Length | None = None
+    max_image_pixels: Count | None = None
     packing: bool | None = None
     max_eval_samples: Count = 256
 

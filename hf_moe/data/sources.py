@@ -1,5 +1,6 @@
 """Open the sources of records: files, folders and data sets on the Hub."""
 
+import dataclasses
 import difflib
 import logging
 import re
@@ -19,7 +20,8 @@ from hf_moe.data.decoding import COMPRESSIONS
 from hf_moe.data.files import FORMATS, read_file
 from hf_moe.data.files.arrow import BATCH, read_batches
 from hf_moe.data.files.folders import files_by_split
-from hf_moe.data.records import PASSAGE, AnyRecord, Chat, Document, LeftOut, passages, texts_in
+from hf_moe.data.pictures.opening import open_pictures
+from hf_moe.data.records import PASSAGE, AnyRecord, Chat, Document, LeftOut, passages, pictures_in, texts_in
 from hf_moe.data.tokens import opening_ids
 
 logger = logging.getLogger(__name__)
@@ -27,14 +29,38 @@ logger = logging.getLogger(__name__)
 _LONGEST_UNCUT = 100_000  # characters of a document
 
 
+class UnexpectedPicture(ValueError):
+    """A source that was read as text alone has a picture, in the row that `where` names."""
+
+    def __init__(self, where: str, obstacle: str = "only text is read here. Remove the picture, or its row.") -> None:
+        super().__init__(where, obstacle)
+        self.where, self.obstacle = where, obstacle
+
+    def __str__(self) -> str:
+        return f"{self.where}: the row has a picture, but {self.obstacle}"
+
+
 @dataclass(frozen=True)
 class Source:
-    """One split of a data set, which can be read any number of times."""
+    """One split of a data set, which can be read any number of times.
+
+    Attributes:
+        name: What messages call it.
+        content: Its files, or its rows.
+        columns: Makes a record of each row.
+        encoding: That of files which are not Unicode.
+        folder: Where `datasets` has saved its rows, if it is not read from files and not from the Hub.
+        reads_pictures: Whether its pictures are opened. If not, the first one raises `UnexpectedPicture`.
+        fetches_pictures: Whether those at a URL are fetched.
+    """
 
     name: str
     content: list[Path] | datasets.Dataset | datasets.IterableDataset
     columns: Columns
     encoding: str | None = None
+    folder: Path | None = None
+    reads_pictures: bool = False
+    fetches_pictures: bool = False
 
     def __iter__(self) -> Iterator[AnyRecord]:
         left_out: Counter[str] = Counter()
@@ -54,24 +80,48 @@ class Source:
         if left_out.total() == total:
             raise ValueError(f"{self.name} has no text to learn: it is empty, or none of its rows has an answer.")
 
+    def with_pictures(self, fetches: bool) -> "Source":
+        """Return this source with its pictures, ready to give each of its warnings again."""
+        columns = dataclasses.replace(self.columns)
+        return dataclasses.replace(self, columns=columns, reads_pictures=True, fetches_pictures=fetches)
+
     @property
     def version(self) -> Any:
-        """A value that changes when the records do."""
+        """A value that changes when the records do, though not with the files of their pictures."""
+        settings = repr(self.columns), self.encoding, self.reads_pictures, self.fetches_pictures
         if not isinstance(self.content, list):
-            return fingerprint_of(self.content), repr(self.columns), self.encoding
-        files = [(str(path.resolve()), path.stat().st_size, path.stat().st_ctime_ns) for path in self.content]
-        return files, repr(self.columns), self.encoding
+            return fingerprint_of(self.content), str(self.folder), settings
+        # A link's pictures lie beside the link, so both of its paths count.
+        paths = [(str(path.absolute()), str(path.resolve())) for path in self.content]
+        return paths, [(path.stat().st_size, path.stat().st_ctime_ns) for path in self.content], settings
 
     @property
     def size(self) -> int | None:
         """The bytes in its files, if it is read from files."""
         return sum(path.stat().st_size for path in self.content) if isinstance(self.content, list) else None
 
-    def _rows(self) -> Iterable[AnyRecord | LeftOut]:
+    def _rows(self) -> Iterator[AnyRecord | LeftOut]:
         if isinstance(self.content, list):
-            return (row for path in self.content for row in read_file(path, self.columns, self.encoding))
+            for path in self.content:
+                yield from self._with_pictures_opened(read_file(path, self.columns, self.encoding), path.parent)
+            return
         rows = read_batches(self.content.with_format("arrow").iter(BATCH))
-        return (self.columns.read(row, f"{self.name}, row {number}") for number, row in enumerate(rows, 1))
+        records = (self.columns.read(row, f"{self.name}, row {number}") for number, row in enumerate(rows, 1))
+        yield from self._with_pictures_opened(records, self.folder)
+
+    def _with_pictures_opened(
+        self, records: Iterable[AnyRecord | LeftOut], folder: Path | None
+    ) -> Iterator[AnyRecord | LeftOut]:
+        if self.reads_pictures:
+            return open_pictures(records, folder, self.fetches_pictures)
+        return map(_text_alone, records)
+
+
+def _text_alone(record: AnyRecord | LeftOut) -> AnyRecord | LeftOut:
+    for text in [] if isinstance(record, LeftOut) else texts_in(record):
+        if isinstance(text, Chat) and pictures_in(text):
+            raise UnexpectedPicture(text.where)
+    return record
 
 
 def open_splits(
@@ -94,8 +144,9 @@ def open_splits(
         contents = files_by_split(path)
     else:
         raise ValueError(f"{name} is a pipe or a device, but the data is read more than once. Save it to a file.")
+    folder = path.absolute() if path.is_dir() else None
     return {
-        split: Source(name if len(contents) == 1 else f"{name} ({split})", content, columns, encoding)
+        split: Source(name if len(contents) == 1 else f"{name} ({split})", content, columns, encoding, folder)
         for split, content in contents.items()
     }
 

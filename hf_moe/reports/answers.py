@@ -18,13 +18,15 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def answer(model: Any, tokenizer: PreTrainedTokenizerBase, prompt_ids: Sequence[int], max_new_tokens: int = 64) -> str:
+def answer(
+    model: Any, tokenizer: PreTrainedTokenizerBase, prompt_ids: Sequence[int], max_new_tokens: int = 64, **inputs: Any
+) -> str:
     """Return the printable text with which `model` continues a prompt, taking the likeliest token each time.
 
-    The model is left in the mode that it had, and no random number is drawn.
+    The model is left in the mode that it had, and no random number is drawn. `inputs` are those of any pictures.
     """
     stops = stop_tokens(model, tokenizer)
-    new_ids = generate(model, prompt_ids, stops, max_new_tokens, do_sample=False)
+    new_ids = generate(model, prompt_ids, stops, max_new_tokens, do_sample=False, **inputs)
     return printable(decode(tokenizer, [token for token in new_ids if token not in stops]))
 
 
@@ -39,7 +41,7 @@ def generate(
 ) -> list[int]:
     """Return the tokens that `model` adds to a prompt, up to one of the `stops`, the limit or its last position.
 
-    The `options` are for `model.generate`.
+    The `options` are for `model.generate`, and may hold the inputs of the prompt's pictures.
     """
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     if positions and len(prompt_ids) >= positions:
@@ -47,6 +49,7 @@ def generate(
     if positions:
         max_new_tokens = min(max_new_tokens, positions - len(prompt_ids))
     prompt = torch.tensor([list(prompt_ids)], device=model.device)
+    options = {key: value.to(model.device) if torch.is_tensor(value) else value for key, value in options.items()}
     with evaluating(model):
         output = model.generate(
             input_ids=prompt,

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -23,6 +24,7 @@ from hf_moe.train.output.record import RECIPE_FILE, Record, identify_model
 from hf_moe.train.output.resuming import Start, check_folder, plan_start
 from hf_moe.train.output.shards import sharding_options
 from hf_moe.train.passes import PassSize, plan_passes
+from hf_moe.train.pictures import check_vision_tower, processor_of_run
 from hf_moe.train.recipes.recipe import Recipe
 from hf_moe.train.recipes.settings import RunSettings
 from hf_moe.train.tasks import Task, find_task
@@ -112,7 +114,7 @@ def make_plan(recipe: Recipe, arguments: TrainingArguments, inherited: Inheritan
         slice_scale = loading.read_config(start.checkpoints[-1]).moe["slice_scale"]  # the stored weights depend on it
         model = dataclasses.replace(model, conversion=dataclasses.replace(model.conversion, slice_scale=slice_scale))
 
-    passes = _plan_passes(recipe, task, model, arguments)
+    passes = _plan_passes(recipe, task, model, arguments, data)
     updates, blocks = _count_updates(arguments, data, rows_per_step), config.get_text_config().num_hidden_layers
     work = blocks * _work_of_an_update(arguments, data, passes)
     if task.rollouts is not None:
@@ -139,11 +141,13 @@ def choose_compile(asked: bool | Literal["auto"], arguments: TrainingArguments, 
     return Choice(True, f"since {updates:,} updates repay a slower start (--compile false turns it off)")
 
 
-def _plan_passes(recipe: Recipe, task: Task, model: ModelPlan, arguments: TrainingArguments) -> PassSize:
+def _plan_passes(recipe: Recipe, task: Task, model: ModelPlan, arguments: TrainingArguments, data: Data) -> PassSize:
     asked = recipe.model.max_pass_tokens
     obstacle = None if task.learns_next_token else f"--task {recipe.run.task} joins none"
     if task.joined_passes is not None:
         obstacle = task.joined_passes.obstacle(model, arguments)
+    if data.vision is not None:
+        obstacle = "a batch with pictures keeps its shape"
     if obstacle is None:
         return plan_passes(model, arguments, asked, recipe.parallel.expert_parallel_size)
     if asked:
@@ -191,7 +195,11 @@ def _check_dense_base(model: ModelPlan, run: RunSettings) -> None:
 def _read_data(recipe: Recipe, task: Task, model: ModelPlan, arguments: TrainingArguments) -> Data:
     format, longest = task.row_format(arguments), longest_example(recipe.data, model.config)
     sources, tokenizer = open_sources(recipe.data, format), load_tokenizer(model, recipe.model.chat_template_path)
-    data = prepare(*sources, tokenizer, recipe.data, longest, arguments.seed, format)
+    processor = partial(processor_of_run, recipe, task, model, tokenizer)
+    data = prepare(*sources, tokenizer, recipe.data, longest, arguments.seed, format, processor)
+    check_vision_tower(recipe, model, data)
+    if data.vision is not None:
+        arguments.remove_unused_columns = False  # Trainer would keep the pictures from the collator.
     if arguments.dataloader_drop_last and len(data.held_out) < arguments.eval_batch_size * arguments.world_size:
         raise ValueError(
             f"dataloader_drop_last would drop all {len(data.held_out)} held-out rows, which fill no batch. "

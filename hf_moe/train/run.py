@@ -33,6 +33,7 @@ from hf_moe.train.output.saving import rehearse, saved_shapes, write_model
 from hf_moe.train.output.shards import prepare_to_resume
 from hf_moe.train.overhead import FewerWalks
 from hf_moe.train.passes import JoinedPasses
+from hf_moe.train.pictures import save_processor
 from hf_moe.train.plan import Plan, make_plan
 from hf_moe.train.preview.summary import describe_plan
 from hf_moe.train.recipes.recipe import Recipe
@@ -154,6 +155,7 @@ def _save(trainer: SafeRun, plan: Plan) -> None:
             if plan.model.lora is None:
                 carry = carry_files if plan.run.save_trained_only or plan.task.scores else carry_over
                 carry(plan.model.name, plan.model.revision, arriving)
+            save_processor(plan.model, plan.data, arriving)
             trainer.state.save_to_json(arriving / STATE_FILE)
             output.begin_last_save(trainer.folder, plan.start.record)
         dataset = os.path.expanduser(plan.data_settings.dataset_name)

@@ -239,10 +239,12 @@ def test_parquet_and_saved_datasets(tmp_path):
 def test_a_folder_gives_its_data_files_and_says_what_it_left_out(tmp_path, caplog):
     (tmp_path / "deep").mkdir()
     files = {"a.txt": "one", "deep/b.jsonl": '{"text": "two"}', "test drive.txt": "three"}
-    for name, content in (files | {"README.md": "no", ".hidden.txt": "no", "photo.png": "no"}).items():
+    for name, content in (
+        files | {"README.md": "no", ".hidden.txt": "no", "photo.png": "no", "notes.pdf": "no"}
+    ).items():
         (tmp_path / name).write_text(content)
     assert list(read_texts(str(tmp_path))) == ["one", "two", "three"]
-    assert "photo.png" in caplog.text
+    assert "notes.pdf" in caplog.text and "photo.png" not in caplog.text  # which a chat may name
 
 
 def test_a_column_named_for_plain_text_is_not_ignored_in_silence(tmp_path, caplog):

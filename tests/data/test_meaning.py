@@ -215,8 +215,8 @@ REFUSED = {
         LESSONS["system-column"][0],
         NO_TOOLS.replace("in messages", "in messages if m.role != 'system'"),
     ),
-    "part of type 'image_url'": ({"messages": [user([{"type": "image_url", "image_url": "a.png"}]), METAL[1]]}, CHATML),
-    "has 'images'": ({"messages": METAL, "images": ["a.png"]}, CHATML),
+    "part of type 'video'": ({"messages": [user([{"type": "video", "video": "a.mp4"}]), METAL[1]]}, CHATML),
+    "has a picture, but only text": ({"messages": METAL, "images": ["a.png"]}, CHATML),
     **{
         f"has '{column.lower()}'": ({"messages": METAL, column: value}, CHATML)
         for column, value in {
@@ -229,7 +229,7 @@ REFUSED = {
             "figure": "data:image/png;base64,iVBORw0KGgo",
         }.items()
     },
-    "message has 'image'": ({"messages": [METAL[0] | {"image": "red.png"}, METAL[1]]}, CHATML),
+    "message has 'audio'": ({"messages": [METAL[0] | {"audio": "a.wav"}, METAL[1]]}, CHATML),
     "turn 2 is an analysis that no answer follows": (
         {"messages": [METAL[0], answer("Hm.", channel="analysis")]},
         THINK,

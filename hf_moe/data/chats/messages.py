@@ -5,7 +5,19 @@ from collections.abc import Mapping
 from typing import Any
 
 from hf_moe.data.media import media_field
-from hf_moe.data.records import MAX_CHARACTERS, TOO_DEEP, TOO_LONG, Message, as_text, as_word, check_size, fold
+from hf_moe.data.pictures.references import PICTURE_FIELDS, is_picture_part, read_picture_part, read_pictures
+from hf_moe.data.records import (
+    MAX_CHARACTERS,
+    PICTURE,
+    TOO_DEEP,
+    TOO_LONG,
+    Message,
+    Picture,
+    as_text,
+    as_word,
+    check_size,
+    fold,
+)
 
 REASONING = ("reasoning_content", "thinking", "reasoning")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -72,8 +84,9 @@ def _message(written: Any) -> Message:
         raise ValueError(f"a message has {key!r}, but only whole turns of text can be learned. Remove it.")
 
     content = fields.pop(next((key for key in ("content", "value", "refusal") if key in fields), ""), None)
+    content, pictures = _take_pictures(content, fields, role)
     if media := media_field({key: value for key, value in fields.items() if key not in REASONING}):
-        raise ValueError(f"a message has {media!r}, but only text can be learned. Remove it, or its row.")
+        raise ValueError(f"a message has {media!r}, which is not read. Put a picture under 'images', or remove it.")
     if role == "assistant" and isinstance(content, list) and (thoughts := list(filter(_is_thought, content))):
         fields.setdefault(REASONING[0], "".join(_text_of(part, (*REASONING, *_TEXT_KEYS)) for part in thoughts))
         content = [part for part in content if not _is_thought(part)]
@@ -81,6 +94,10 @@ def _message(written: Any) -> Message:
     if name in ("function_call", "tool_call") and not calls:
         calls, content = read_list(content, "tool_calls"), None
     message: Message = {"role": role, "content": _content(content, role)}
+    if pictures:
+        if message["content"].count(PICTURE) != len(pictures):
+            raise ValueError(f"the text beside a picture holds {PICTURE!a}, which is no character. Remove it.")
+        message["pictures"] = pictures
     if calls:
         message["tool_calls"] = [_call(call) for call in calls]
     learned = {is_on(key, fields.pop(key)) != (key in _MASKS) for key in (*_SWITCHES, *_MASKS) if key in fields}
@@ -100,6 +117,26 @@ def is_on(key: str, value: Any) -> bool:
     return word in ("1", "true")
 
 
+def _take_pictures(content: Any, fields: dict[str, Any], role: str) -> tuple[Any, tuple[Picture | None, ...]]:
+    """Return `content` with `PICTURE` for each picture of its message, and those pictures. None is an empty place.
+
+    Pictures among the message's other `fields` are removed from there, and go before its text.
+    """
+    if isinstance(fields.get("pictures"), tuple):  # The message has been read before: JSON and Arrow give no tuple.
+        return content, fields.pop("pictures")
+    attached = [picture for key in PICTURE_FIELDS for picture in read_pictures(fields.pop(key, None))]
+    parts = content if isinstance(content, list) else [content]
+    # A tool's result is any JSON, in which a key "image" may mean anything.
+    is_result = role == "tool" and not all(isinstance(part, Mapping) and "type" in part for part in parts)
+    inside = [] if is_result else [read_picture_part(part) for part in parts if is_picture_part(part)]
+    if not attached and not inside:
+        return content, ()
+    if role == "assistant":
+        raise ValueError("an assistant's turn has a picture, but the model writes only text. Move it to a user's turn.")
+    marked = (PICTURE if is_picture_part(part) else _part(part) for part in parts)
+    return PICTURE * len(attached) + (_content(content, role) if is_result else "".join(marked)), (*attached, *inside)
+
+
 def _content(content: Any, role: str) -> str:
     is_parts = isinstance(content, list) and all(isinstance(part, Mapping) and "type" in part for part in content)
     if role == "tool" and isinstance(content, list | Mapping | float | bool) and not (is_parts and content):
@@ -113,8 +150,8 @@ def _part(part: Any) -> str:
     kind = _type_of(part)
     if kind not in ("text", "input_text", "output_text") or not part.keys() & _TEXT_KEYS:
         raise ValueError(
-            f"a message has a part of type {kind!r}, but only parts such as {{'type': 'text', 'text': ...}} can be "
-            f"learned, unlike {part!r:.60}. Remove the part or its row."
+            f"a message has a part of type {kind!r}, but only pictures and parts such as "
+            f"{{'type': 'text', 'text': ...}} are read, unlike {part!r:.60}. Remove the part or its row."
         )
     return _text_of(part, _TEXT_KEYS)
 

@@ -11,6 +11,7 @@ import json
 import logging
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
 
@@ -21,7 +22,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from hf_moe.data.chats.channels import merge_channels
 from hf_moe.data.chats.messages import REASONING
 from hf_moe.data.chats.turns import MARK, Turns
-from hf_moe.data.records import Chat, Message, find_half
+from hf_moe.data.records import PICTURE, Chat, Message, find_half
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +54,7 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._added, self._special = tokenizer.get_added_vocab(), tokenizer.special_tokens_map
         self._turns = lru_cache(64)(self._probe)
+        self._takes_only_parts = lru_cache(8)(self._probe_parts)
         self._warned: set[str] = set()
 
     def text(self, chat: Chat) -> str:
@@ -107,10 +109,10 @@ class ChatTemplate:
         """Render as `apply_chat_template` does. That gives the marks only after tokenizing the chat, however long."""
         source = source or self._source(variables)
         options = self._special | variables | options
-        marks = marks and bool(_GENERATION.search(source))
+        marks, only_parts = marks and bool(_GENERATION.search(source)), self._takes_only_parts(source)
         try:
             texts, spans = render_jinja_template(
-                [messages],
+                [[_in_parts(message) if only_parts or "pictures" in message else message for message in messages]],
                 chat_template=source,
                 return_assistant_tokens_mask=marks,
                 **options,
@@ -120,6 +122,17 @@ class ChatTemplate:
         if half := find_half(texts[0]):
             raise ValueError(f"is given {half!a}, half of a character. Remove it.")
         return texts[0], spans[0] if marks else []
+
+    def _probe_parts(self, source: str) -> bool:
+        """Return whether a template drops a content that is a string, and takes a list of parts, as LLaVA's does."""
+
+        def shows(message: Message) -> bool:
+            with suppress(jinja2.TemplateError, TypeError, RecursionError):
+                return MARK in render_jinja_template([[message]], chat_template=source, **self._special)[0][0]
+            return False
+
+        question = {"role": "user", "content": MARK}
+        return not shows(question) and shows(_in_parts(question))
 
     def _probe(self, source: str, options: str) -> Turns:
         render = partial(self._render, variables=json.loads(options), source=source)
@@ -184,6 +197,15 @@ def _adapted(message: Message, turns: Turns) -> Message:
     if "tool_calls" in message and turns.arguments_as_json:
         message = message | {"tool_calls": [_with_json_arguments(call) for call in message["tool_calls"]]}
     return message
+
+
+def _in_parts(message: Message) -> Message:
+    """Return `message` with its content as a list of parts, which is how templates take pictures."""
+    first, *others = message["content"].split(PICTURE) if "pictures" in message else [message["content"]]
+    parts = [{"type": "text", "text": first}]
+    for text in others:
+        parts += [{"type": "image"}, {"type": "text", "text": text}]
+    return message | {"content": [part for part in parts if part.get("text") != ""] or parts}
 
 
 def _with_json_arguments(call: dict[str, Any]) -> dict[str, Any]:

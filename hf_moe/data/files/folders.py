@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from hf_moe.data.files import FORMATS, format_of
+from hf_moe.data.media import is_picture_file
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ def files_by_split(folder: Path) -> dict[str, list[Path]]:
     readable = [name for name in names if format_of(name)]
     if not readable:
         raise ValueError(f"{folder} holds no file that ends in {', '.join(FORMATS)}.")
-    if others := [name for name in names if not format_of(name)]:
+    if others := [name for name in names if not format_of(name) and not is_picture_file(name.name)]:
         logger.warning(f"{folder}: left out {len(others)} file(s) of unknown type: {_listed(others)}.")
 
     named = {name: next(filter(None, map(_split_named_in, name.parts)), None) for name in readable}

@@ -7,14 +7,13 @@ writes after the end of the turn.
 import itertools
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from hf_moe.data.columns import Columns, Layout, listed, only_match, task_for
 from hf_moe.data.formats.base import Encoding
-from hf_moe.data.media import media_field
 from hf_moe.data.packing import Row
 from hf_moe.data.records import Answered, AnyRecord, Chat, Document, LeftOut, fold
-from hf_moe.data.tokens import IGNORED, opening_ids, tokenize
+from hf_moe.data.tokens import IGNORED, PlacedPicture, opening_ids
 
 logger = logging.getLogger(__name__)
 
@@ -55,9 +54,7 @@ class TaskColumns(Columns):
             row = {name: value if value == value else None for name, value in row.items()}  # pandas' gaps are NaN
             names = self.choose(list(row))
             rest = {fold(name): value for name, value in row.items() if name not in names}
-            if key := media_field(rest):
-                raise ValueError(f"the row has {key!r}, but only text can be learned. Remove the column or the row.")
-            return self.record(row, names, rest, where)
+            return self.record(row, names, self.with_pictures_read(rest), where)
         except ValueError as error:
             raise ValueError(f"{where}: {error}") from None
 
@@ -79,6 +76,8 @@ def prompt_ids(example: Answered, encoding: Encoding) -> list[int]:
     tokenizer = encoding.tokenizer
     if isinstance(example, Chat):
         text = encoding.template.prompt(example.messages[: min(example.answers, default=None)], example)
+        if encoding.vision is not None:
+            text = encoding.vision.expand(example, text, []).text
         return tokenizer(text, add_special_tokens=False, verbose=False).input_ids
     ids, opening = tokenizer(example.prompt, add_special_tokens=False, verbose=False).input_ids, opening_ids(tokenizer)
     return ids if ids[:1] == opening else opening + ids
@@ -95,6 +94,14 @@ def labelled(prompt: list[int], answer: list[int]) -> Row:
     return {"input_ids": prompt + answer, "labels": [IGNORED] * len(prompt) + answer}
 
 
+class Split(NamedTuple):
+    """The token ids of a prompt and of each of its answers, and the pictures in the prompt."""
+
+    prompt: list[int]
+    answers: list[list[int]]
+    pictures: Sequence[PlacedPicture]
+
+
 class Splitter:
     """Tokenizes answers apart from their prompt, and keeps them within the length limit. Close it to get warnings."""
 
@@ -102,10 +109,11 @@ class Splitter:
         self._encoding = encoding
         self._shortened = self._dropped = 0
 
-    def split(self, *examples: Answered) -> list[list[int]] | None:
-        """Return the prompt that the `examples` share, then each one's answer; or None if the prompt is too long."""
-        tokenizer, template, settings, max_length = self._encoding
-        texts = [example.ids for example in tokenize(examples, tokenizer, template, max_length)]
+    def split(self, *examples: Answered) -> Split | None:
+        """Return the prompt that the `examples` share and each one's answer, or None if the prompt is too long."""
+        settings, max_length = self._encoding.settings, self._encoding.max_length
+        tokenized = list(self._encoding.tokenize(examples))
+        texts, pictures = [example.ids for example in tokenized], tokenized[0].pictures
         prompt = prompt_ids(examples[0], self._encoding)
         start = shared_length(prompt, *texts)  # the prompt's last token may have merged with an answer's first
         if max(map(len, texts)) > max_length:
@@ -118,7 +126,12 @@ class Splitter:
                 self._dropped += 1
                 return None
             self._shortened += 1
-        return [prompt[:start], *(text[start:max_length] for text in texts)]
+        if pictures and pictures[-1].stop > start:
+            raise ValueError(
+                f"{examples[0].where}: the chat template writes the prompt differently once an answer follows, so a "
+                "picture would count as part of the answer. Set chat_template_path to another template."
+            )
+        return Split(prompt[:start], [text[start:max_length] for text in texts], pictures)
 
     def close(self) -> None:
         limit = f"max_length={self._encoding.max_length}. Raise or remove it to learn all."

@@ -45,8 +45,8 @@ class Judgements(RowFormat):
     def rows(self, records: Iterable[Any], encoding: Encoding) -> Iterator[dict[str, Any]]:
         with closing(Splitter(encoding)) as splitter:
             for record in without_documents(records):
-                if parts := splitter.split(record.example):
-                    yield dict(zip(self.features, [*parts, record.is_desirable], strict=True))
+                if split := splitter.split(record.example):
+                    yield dict(zip(self.features, [split.prompt, *split.answers, record.is_desirable], strict=True))
 
     def sequences(self, row: dict[str, Any]) -> dict[str, Row]:
         return {"desirable" if row["label"] else "undesirable": labelled(row["prompt_ids"], row["completion_ids"])}

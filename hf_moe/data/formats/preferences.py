@@ -9,6 +9,7 @@ from hf_moe.data.columns import as_turns, is_turns
 from hf_moe.data.formats.answers import Splitter, TaskColumns, labelled, shared_length, without_documents
 from hf_moe.data.formats.base import TOKEN_IDS, Encoding, RowFormat
 from hf_moe.data.packing import Row
+from hf_moe.data.pictures.batches import store_picture
 from hf_moe.data.records import Answered, Chat, LeftOut, Preference, as_text, fold
 
 
@@ -30,6 +31,8 @@ class PreferenceColumns(TaskColumns):
             return LeftOut("lack one of their two answers")
         if not _prompt_of(better) or _prompt_of(better) != _prompt_of(worse):
             raise ValueError("'chosen' and 'rejected' do not follow one prompt. Give it in a column 'prompt'.")
+        if any(map(_has_late_picture, (better, worse))):
+            raise ValueError("a picture follows the start of an answer. Move the turns up to it into 'prompt'.")
         return Preference(better, worse)
 
 
@@ -44,8 +47,9 @@ class Preferences(RowFormat):
     def rows(self, records: Iterable[Any], encoding: Encoding) -> Iterator[dict[str, Any]]:
         with closing(Splitter(encoding)) as splitter:
             for record in without_documents(records):
-                if parts := splitter.split(record.chosen, record.rejected):
-                    yield dict(zip(self.features, parts, strict=True))
+                if split := splitter.split(record.chosen, record.rejected):
+                    row = dict(zip(self.features, [split.prompt, *split.answers], strict=True))
+                    yield row | {"pictures": list(map(store_picture, split.pictures))} if split.pictures else row
 
     def sequences(self, row: dict[str, Any]) -> dict[str, Row]:
         return {name: labelled(row["prompt_ids"], row[f"{name}_ids"]) for name in ("chosen", "rejected")}
@@ -83,6 +87,10 @@ def _parted(chosen: Any, rejected: Any) -> tuple[Any, Any, Any]:
         chosen, rejected = as_text(chosen), as_text(rejected)
         length = len(chosen[: shared_length(chosen, rejected)].removesuffix(" "))  # a space belongs to the next word
     return chosen[:length], chosen[length:], rejected[length:]
+
+
+def _has_late_picture(example: Answered) -> bool:
+    return isinstance(example, Chat) and any("pictures" in turn for turn in example.messages[example.answers[0] :])
 
 
 def _prompt_of(example: Answered) -> Any:

@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 
 from hf_moe.compat.lora_targets import refused_lora_targets
 from hf_moe.prepare.quantization.modules import expert_weights
-from hf_moe.train.model.parts import non_text_modules, replaceable_layers
+from hf_moe.train.model.parts import non_text_modules, replaceable_layers, vision_layers, vision_modules
 from hf_moe.train.recipes.settings import AdapterSettings, Names
 
 # What an expert's projections are called where each is a module, and so in most people's target modules.
@@ -19,15 +19,18 @@ TARGET_FIELDS = ("target_modules", "target_parameters", "exclude_modules", "rank
 """The fields of LoraConfig that say which weights an adapter covers, and at what rank."""
 
 
-def lora_config(model: Any, settings: AdapterSettings, targets: dict[str, Any] | None = None) -> LoraConfig:
+def lora_config(
+    model: Any, settings: AdapterSettings, targets: dict[str, Any] | None = None, with_vision: bool = False
+) -> LoraConfig:
     """Return the config of the adapter that `settings` describe for `model`.
 
     Args:
         model: The model without an adapter. It may lie on the meta device.
         settings: The recipe's LoRA keys.
         targets: The `TARGET_FIELDS` of an adapter that is being resumed, which then replace those of `settings`.
+        with_vision: Whether the linear layers of the vision tower and its projector are adapted too.
     """
-    targets = targets or _targets(model, settings)
+    targets = targets or _targets(model, settings, with_vision)
     if settings.lora_dropout and targets["target_parameters"]:
         raise ValueError(
             f"lora_dropout={settings.lora_dropout} cannot apply to {targets['target_parameters'][0]}: PEFT has no "
@@ -56,13 +59,13 @@ def add_adapter(model: Any, config: LoraConfig, revision: str | None) -> Any:
     return model
 
 
-def _targets(model: Any, settings: AdapterSettings) -> dict[str, Any]:
+def _targets(model: Any, settings: AdapterSettings, with_vision: bool) -> dict[str, Any]:
     experts = sorted({f"experts.{name}" for _, _, name in expert_weights(model)})
     parameters = experts if settings.lora_target_parameters is None else _names(settings.lora_target_parameters)
     _check_found("lora_target_parameters", parameters, [name for name, _ in model.named_parameters()], experts)
 
-    # A vision tower has layers with the language model's names, which a run on text must leave alone.
-    towers = non_text_modules(model)
+    # A vision tower has layers with the language model's names, which must be left alone unless it is to train.
+    towers = [name for name in non_text_modules(model) if not (with_vision and name in vision_modules(model))]
     excluded = rf"({'|'.join(map(re.escape, towers))})(\..*)?" if towers else None
     present = [name for name, _ in model.named_modules() if not (excluded and re.fullmatch(excluded, name))]
     asked = settings.lora_target_modules
@@ -70,7 +73,7 @@ def _targets(model: Any, settings: AdapterSettings) -> dict[str, Any]:
         _check_pattern(asked, present, parameters)
         return {"target_modules": asked, "target_parameters": parameters, "exclude_modules": excluded}
 
-    usual = _default_modules(model, present, adapts_parameters=bool(parameters))
+    usual = _default_modules(model, present, bool(parameters), vision_layers(model) if with_vision else [])
     modules = usual if asked is None else _names(asked)
     if meant_for_experts := [name for name in modules if name in _PROJECTIONS and not _matches(name, present)]:
         modules = [name for name in modules if name not in meant_for_experts]
@@ -85,9 +88,12 @@ def _targets(model: Any, settings: AdapterSettings) -> dict[str, Any]:
     return {"target_modules": modules, "target_parameters": parameters, "exclude_modules": excluded}
 
 
-def _default_modules(model: Any, present: list[str], adapts_parameters: bool) -> list[str]:
-    """Return the shortest names for the layers of mixers, shared experts and dense MLPs that match no other module."""
-    chosen = replaceable_layers(model).keys() - refused_lora_targets(model, adapts_parameters).keys()
+def _default_modules(model: Any, present: list[str], adapts_parameters: bool, of_vision: list[str]) -> list[str]:
+    """Return the shortest names for the layers of mixers, shared experts and dense MLPs that match no other module.
+
+    They also cover the layers `of_vision`.
+    """
+    chosen = {*replaceable_layers(model), *of_vision} - refused_lora_targets(model, adapts_parameters).keys()
     # PEFT takes a name that the experts' stacked weights have for those too, so these count as taken.
     others = [name for name in present if name not in chosen] + [f"experts.{name}" for name in _PROJECTIONS]
     taken = {ending for name in others for ending in _endings(name)}

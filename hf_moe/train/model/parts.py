@@ -13,6 +13,7 @@ from hf_moe.prepare.sites import find_moe
 _LINEAR = ("Linear", "Conv1D", "Linear4bit")  # not their subclasses, such as a grouped one, which PEFT gets wrong
 # How Transformers names what mixes tokens (attention, state spaces, convolutions), and the MLPs that every token uses.
 _MIXER_OR_MLP = re.compile("Attention|(MLA|CCAProjection|DeltaNet|Mixer|MambaLayer|ShortConv|MLP|Mlp|Expert)$")
+_OF_SOUND = re.compile("audio|speech|sound")
 
 
 def non_text_modules(model: Any) -> list[str]:
@@ -30,10 +31,32 @@ def non_text_modules(model: Any) -> list[str]:
     return list(search(model, ""))
 
 
-def freeze_non_text_encoders(model: Any) -> None:
-    """Freeze what text never reaches. It would get no gradient, and DDP would wait for one."""
+def vision_modules(model: Any) -> list[str]:
+    """Return the names of the outermost modules that only pictures reach: the vision tower and its projector."""
+    return [name for name in non_text_modules(model) if not _OF_SOUND.search(name)]
+
+
+def vision_weights(model: Any) -> set[nn.Parameter]:
+    """Return the weights of the `vision_modules`, with those of any adapter on them."""
+    return {weight for name in vision_modules(model) for weight in model.get_submodule(name).parameters()}
+
+
+def freeze_non_text_encoders(model: Any, but_vision: bool = False) -> None:
+    """Freeze what text never reaches. It would get no gradient, and DDP would wait for one.
+
+    With `but_vision`, the vision tower and its projector train, whatever else has been frozen.
+    """
+    trained = vision_weights(model) if but_vision else set()
     for weight in set(model.parameters()) - _text_weights(model):
-        weight.requires_grad_(False)
+        weight.requires_grad_(weight in trained)
+
+
+def vision_layers(model: Any) -> list[str]:
+    """Return the names of the linear layers of the `vision_modules` that can take an adapter."""
+    towers = {name: model.get_submodule(name) for name in vision_modules(model)}
+    uncalled = {layer for tower in towers.values() for layer in uncalled_layers(tower)}
+    layers = (layer for name, tower in towers.items() for layer in tower.named_modules(prefix=name))
+    return [name for name, layer in layers if type(layer).__name__ in _LINEAR and layer not in uncalled]
 
 
 def replaceable_layers(model: Any) -> dict[str, nn.Module]:

@@ -34,6 +34,7 @@ class ModelSettings:
         max_pass_tokens: The most tokens that are joined in one pass. By default as many as the device holds; 0 takes
             each micro-batch by itself.
         chat_template_path: A Jinja file, or a model whose chat template to use.
+        train_vision_tower: Train the vision tower and its projector too, or with use_peft adapt them.
     """
 
     model_name_or_path: str
@@ -43,6 +44,7 @@ class ModelSettings:
     compile: bool | Literal["auto"] = "auto"
     max_pass_tokens: Annotated[int, Field(ge=0), "an integer of at least 0"] | None = None
     chat_template_path: str | None = None
+    train_vision_tower: bool = False
 
 
 @settings_class

@@ -1,15 +1,16 @@
 """Direct preference optimization: make chosen answers likelier than rejected ones, relative to the starting model."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import trl
+from trl.trainer.dpo_trainer import DataCollatorForPreference
 
 from hf_moe.compat.trl import InRun
 from hf_moe.data.formats.preferences import Preferences
 from hf_moe.train.tasks import on_trl
 from hf_moe.train.tasks.joined_pairs import JoinedPairs
-from hf_moe.train.tasks.task import LOSS_COLUMNS, Column, Task
+from hf_moe.train.tasks.task import LOSS_COLUMNS, Column, Setup, Task
 
 Loss = Literal[
     "sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard", "aot",
@@ -30,10 +31,18 @@ class DPOTrainer(InRun, trl.DPOTrainer):
     """TRL's trainer, on a run's rows."""
 
 
+def _trainer_options(setup: Setup) -> dict[str, Any]:
+    options = on_trl.trainer_options(setup)
+    if setup.data.vision is None:
+        return options
+    # The mask hides the padding, so any token of text will do.
+    return options | {"data_collator": setup.data.with_pictures(DataCollatorForPreference(pad_token_id=0))}
+
+
 TASK = Task(
     arguments=DPOArguments,
     trainer=DPOTrainer,
-    trainer_options=on_trl.trainer_options,
+    trainer_options=_trainer_options,
     columns={
         **LOSS_COLUMNS,
         "rewards/accuracies": Column("accuracy", ".3f"),
@@ -44,5 +53,7 @@ TASK = Task(
     row_format=lambda arguments: Preferences(),
     defaults=on_trl.defaults,
     refused_keys=on_trl.REFUSED_KEYS,
+    has_reference=lambda arguments: True,
+    reads_pictures=True,
     joined_passes=JoinedPairs,
 )

@@ -27,4 +27,5 @@ TASK = Task(
     trainer_options=lambda setup: {"data_collator": setup.data.ready(setup.model)},
     columns=LOSS_COLUMNS,
     learns_next_token=True,
+    reads_pictures=True,
 )

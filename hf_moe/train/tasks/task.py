@@ -83,6 +83,7 @@ class Task:
             tokens in `state.num_input_tokens_seen`, and has a method `latest_completion`.
         learns_next_token: Whether its loss is the model's own, a sum over labelled tokens. Only then can the experts
             be sharded, and only then does the loss show whether the model is sound.
+        reads_pictures: Whether its collator and its loss take a chat's pictures.
         scores: Whether the model gets a new head that gives one score for a text, in place of its language head.
         has_reference: Says, given its config, whether it also runs the model as it was before training.
         frozen_model: Returns, given its config, any other model that it loads.
@@ -101,6 +102,7 @@ class Task:
     check: Callable[[Any, Data, PreTrainedConfig], None] = lambda arguments, data, config: None
     rollouts: Callable[[Any], Rollouts] | None = None
     learns_next_token: bool = False
+    reads_pictures: bool = False
     scores: bool = False
     has_reference: Callable[[Any], bool] = lambda arguments: False
     frozen_model: Callable[[Any], FrozenModel | None] = lambda arguments: None

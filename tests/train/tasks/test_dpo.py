@@ -114,7 +114,7 @@ def test_each_form_of_a_pair_is_read(row, expected):
     [
         ({"rejected": "No"}, "text, and the other messages"),
         ({"prompt": None}, "do not follow one prompt"),
-        ({"image": "ice.png"}, "the row has 'image'"),
+        ({"image": "ice.png"}, "the row has a picture"),
         ({"rejected": said("assistant", "No" * 40)}, "longer than the model's 64 positions"),
     ],
 )
