@@ -5,11 +5,14 @@ The private names here hold in TRL 1.20.
 
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch.utils.data import Sampler
 
+from hf_moe.compat.reference_passes import ReferenceSwitches
 from hf_moe.compat.trainer import replaced
 
 _REFERENCE_ADAPTER = "ref"
@@ -28,18 +31,37 @@ class InRun:
     def __init__(
         self, *, model: Any, load_reference: Callable[[], Any], has_trained_adapter: bool, **options: Any
     ) -> None:
-        trainer_class = next(cls for cls in type(self).__mro__ if cls.__module__.startswith("trl."))
         with (
             # TRL would load the checkpoint that the config names, which for a fresh conversion is the dense model.
-            replaced(
-                sys.modules[trainer_class.__module__], "create_model_from_path", lambda *_, **__: load_reference()
-            ),
+            replaced(self._module_in_trl(), "create_model_from_path", lambda *_, **__: load_reference()),
             # By this it would round the adapter to bfloat16, in which small updates are lost.
             replaced(model, "is_loaded_in_4bit", False),
         ):
             super().__init__(model=model, **options)  # type: ignore[call-arg]
         if not has_trained_adapter and _REFERENCE_ADAPTER in getattr(model, "peft_config", ()):
             model.delete_adapter(_REFERENCE_ADAPTER)
+        self._switches = ReferenceSwitches(model)
+
+    def training_step(self, *arguments: Any, **options: Any) -> Any:
+        with self._quick_switches():
+            return super().training_step(*arguments, **options)  # type: ignore[misc]
+
+    def prediction_step(self, *arguments: Any, **options: Any) -> Any:
+        with self._quick_switches():
+            return super().prediction_step(*arguments, **options)  # type: ignore[misc]
+
+    @contextmanager
+    def _quick_switches(self) -> Iterator[None]:
+        module, switches = self._module_in_trl(), self._switches
+        with (
+            replaced(module, "use_adapter", switches.use_adapter),
+            replaced(module, "disable_gradient_checkpointing", switches.disable_gradient_checkpointing),
+        ):
+            yield
+
+    def _module_in_trl(self) -> ModuleType:
+        """Return the module that defines TRL's trainer, in which that looks up the functions that it calls."""
+        return next(sys.modules[cls.__module__] for cls in type(self).__mro__ if cls.__module__.startswith("trl."))
 
     def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
         return dataset
