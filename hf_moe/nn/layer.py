@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from hf_moe.compat.wrappers import running_module
 from hf_moe.kernels import RouterTotals
 from hf_moe.nn.experts import Experts, ModuleExperts
 from hf_moe.nn.parallel import Exchange, Schedule
@@ -70,9 +71,14 @@ class MoELayer(nn.Module):
         return None if self._last is None else self._last.routing
 
     @property
+    def active_router(self) -> nn.Module:
+        """The router that a call would run, without any adapter around it."""
+        return running_module(self.router)
+
+    @property
     def num_experts(self) -> int:
         """The number of experts on all ranks together."""
-        if isinstance(router := self.router, Router):
+        if isinstance(router := self.active_router, Router):
             return router.num_experts
         return self.experts.num_experts * (1 if self.exchange is None else self.exchange.group.size())
 
@@ -110,11 +116,11 @@ class MoELayer(nn.Module):
         return y.reshape(*leading, y.shape[-1])
 
     def _route(self, tokens: Tensor, mask: Tensor | None) -> tuple[Routing, int]:
-        router, tap = self.router, self._tap
+        router, tap = self.active_router, self._tap
         if isinstance(router, Router):
-            routing, num_experts = router(tokens, mask), router.num_experts
+            routing, num_experts = self.router(tokens, mask), router.num_experts
         else:
-            routing, num_experts = router(tokens), self.num_experts
+            routing, num_experts = self.router(tokens), self.num_experts
             if mask is not None and isinstance(routing, Routing):
                 raise TypeError(f"{type(router).__name__} returns a Routing without seeing the mask. Subclass Router.")
         if not isinstance(routing, Routing):
@@ -159,8 +165,8 @@ class MoELayer(nn.Module):
     def end_step(self) -> None:
         """Close an optimiser step for `balance="global"` and `"bias"`. PyTorch's optimisers trigger this."""
         self._step_counts = None
-        if isinstance(self.router, Router):
-            self.router.end_step()
+        if isinstance(router := self.active_router, Router):
+            router.end_step()
 
     def _last_call(self) -> _Call:
         if self._last is None:
