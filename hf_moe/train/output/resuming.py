@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 CIRCUMSTANCES = {
     "compile",
     "max_pass_tokens",
+    "offload_experts",
     "expert_parallel_size",
     "schedule_group_size",
     "shadow_experts",

@@ -17,7 +17,7 @@ from hf_moe.storage.adapters import is_adapter
 from hf_moe.storage.bases import find_base
 from hf_moe.storage.opening import load_moe, load_result_tokenizer
 from hf_moe.train.tasks.divergence import Head, hidden_states, summed_divergence
-from hf_moe.train.tasks.task import LOSS_COLUMNS, Setup, Task
+from hf_moe.train.tasks.task import LOSS_COLUMNS, FrozenModel, Setup, Task
 
 
 @dataclass
@@ -73,6 +73,12 @@ class DistillTrainer(Trainer):
             loss = loss * self.accelerator.num_processes  # all ranks' labels were counted, yet gradients are averaged
         return (loss, {}) if return_outputs else loss
 
+    def log(self, logs: dict[str, float], *arguments: Any, **options: Any) -> None:
+        """Log the held-out loss under its own name too, so that no card takes it for a cross-entropy."""
+        if "eval_loss" in logs:
+            logs["eval_divergence"] = logs["eval_loss"]
+        super().log(logs, *arguments, **options)
+
 
 def _teachers_config(arguments: DistillArguments) -> PreTrainedConfig:
     place: Any = arguments.teacher_model_name_or_path, arguments.teacher_model_revision
@@ -101,11 +107,19 @@ def _check(arguments: DistillArguments, data: Data, config: PreTrainedConfig) ->
                 )
 
 
-def _load_teacher(arguments: DistillArguments) -> nn.Module:
+def _describe_teacher(arguments: DistillArguments) -> FrozenModel:
+    config = _teachers_config(arguments)
+    return FrozenModel("teacher", config, expert_format=arguments.teacher_expert_quantization)
+
+
+def _load_teacher(setup: Setup) -> nn.Module:
+    arguments = setup.arguments
     name, config = str(arguments.teacher_model_name_or_path), _teachers_config(arguments)
     options: dict[str, Any] = {"revision": arguments.teacher_model_revision}
     if arguments.device.type != "cpu":
         options["device_map"] = {"": arguments.device}
+    elif setup.model.dtype == torch.float32 and not arguments.bf16:  # most CPUs are far slower in 16 bits
+        options["dtype"] = torch.float32
     if arguments.teacher_expert_quantization:
         options["quantization_config"] = ExpertQuantizationConfig(arguments.teacher_expert_quantization)
     if find_moe(loading.empty_model(config)):
@@ -118,7 +132,7 @@ def _load_teacher(arguments: DistillArguments) -> nn.Module:
 
 
 def _trainer_options(setup: Setup) -> dict[str, Any]:
-    teacher = _load_teacher(setup.arguments)
+    teacher = _load_teacher(setup)
     return {"teacher": teacher, "data_collator": setup.data.ready(setup.model, teacher)}
 
 
@@ -130,4 +144,5 @@ TASK = Task(
     results={"eval_loss": "divergence"},
     refused_keys=("label_smoothing_factor",),
     check=_check,
+    frozen_model=_describe_teacher,
 )

@@ -43,4 +43,5 @@ TASK = Task(
     row_format=lambda arguments: Judgements(),
     defaults=on_trl.defaults,
     refused_keys=(*on_trl.REFUSED_KEYS, "dataset_streaming"),
+    has_reference=lambda arguments: True,
 )
