@@ -14,6 +14,7 @@ from jinja2 import Environment, StrictUndefined
 from hf_moe.prepare.provenance.local_paths import text_without_paths
 from hf_moe.reports.figures import LogHistory, Sizes, curve, held_out_losses, perplexity, shares, short_count
 from hf_moe.resources import resource
+from hf_moe.storage.card_objectives import Objective, find_objective
 
 CARD, PLOT = "README.md", "expert_load.png"
 
@@ -58,6 +59,11 @@ class Card:
     load: np.ndarray | None = None  # (L, E): assignments
     load_source: str = ""
 
+    @property
+    def objective(self) -> Objective | None:
+        """What the model was last trained for, unless that was its own loss."""
+        return find_objective(self.history)
+
 
 def render_card(card: Card) -> dict[str, bytes]:
     """Return the contents of the card and of its plot, by file name."""
@@ -74,7 +80,7 @@ def render_card(card: Card) -> dict[str, bytes]:
         generates=card.task in ("text-generation", "image-text-to-text"),
         name_line=_name_line(card.name),
         steps=max((entry["step"] for entry in card.history), default=0),
-        results=list(_results(card)),
+        results=list(_results(card) if card.objective is None else _results_of(card.objective, card.history)),
         busiest=None if card.load is None else shares(card.load).max() * card.sizes.num_experts,
         plot=PLOT,
     )
@@ -137,15 +143,22 @@ def _results(card: Card) -> Iterator[tuple[str, int, float]]:
             yield name, max(values), values[max(values)]
 
 
+def _results_of(objective: Objective, history: LogHistory) -> Iterator[tuple[str, int, float]]:
+    for key, name in objective.figures.items():
+        if values := curve(history, key):
+            yield from ((f"Held-out {name}", step, values[step]) for step in sorted({min(values), max(values)}))
+
+
 def _metadata(card: Card, title: str) -> ModelCardData:
-    results = None
-    if card.dataset and (losses := curve(card.history, "eval_loss")) and math.isfinite(loss := losses[max(losses)]):
-        dataset = " ".join(card.dataset.split())
-        results = [EvalResult(card.task, dataset, dataset, "loss", round(loss, 4), metric_name="Held-out loss")]
+    results, objective = None, card.objective
+    key, name = next(iter(objective.figures.items())) if objective else ("eval_loss", "loss")
+    if card.dataset and (values := curve(card.history, key)) and math.isfinite(value := values[max(values)]):
+        dataset, metric = " ".join(card.dataset.split()), name.lower().replace(" ", "_")
+        results = [EvalResult(card.task, dataset, dataset, metric, round(value, 4), metric_name=f"Held-out {name}")]
     return ModelCardData(
         library_name="peft" if card.adapter else "transformers",
         pipeline_tag=card.task,
-        tags=list(card.tags),
+        tags=list(dict.fromkeys([*card.tags, objective.tag] if objective else card.tags)),
         base_model=card.base_model,
         datasets=[card.dataset] if card.dataset_on_hub else None,
         eval_results=results,
