@@ -27,6 +27,7 @@ from hf_moe.kernels.ops.flattening import (
     unflatten,
     unflatten_projections,
 )
+from hf_moe.kernels.runtime.interception import current_interceptor
 from hf_moe.kernels.runtime.routine import Routine, cached
 from hf_moe.kernels.types import Projection, Refetch
 
@@ -267,7 +268,7 @@ def _empty_gradients(dy: Tensor, projections: Flat, wanted: Sequence[int], setti
 def _launch_forward(tensors: Flat, saves: bool, *fields: Any) -> list[Tensor]:
     settings, finishes = Settings(*fields), not saves or recomputation.wants_output()
     make = partial(_forward_routine, settings, tensors, saves=saves, finishes=finishes)
-    results = cached((ffn.forward, settings, saves, finishes), tensors, make)(present(tensors))
+    results = cached((ffn.forward, settings, saves, finishes), tensors, make)(present(tensors), current_interceptor())
     return results if finishes else [torch.empty_like(unflatten(tensors, settings).x), *results]
 
 
@@ -286,7 +287,7 @@ def _launch_backward(
         saved = Intermediates(*intermediates)
         return _backward_routine(dy.device, settings, like_dy, saved, like_x, up, down, wanted)
 
-    return cached((ffn.backward, settings, *wanted), tensors, make)(present(tensors))
+    return cached((ffn.backward, settings, *wanted), tensors, make)(present(tensors), current_interceptor())
 
 
 def _backward_shapes(

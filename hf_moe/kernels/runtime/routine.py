@@ -16,6 +16,7 @@ from torch import Tensor
 
 from hf_moe.compat.compiler import allocator, unobserved
 from hf_moe.kernels.runtime import driver
+from hf_moe.kernels.runtime.interception import Interceptor
 from hf_moe.kernels.runtime.launch import Buffer, Launches, Scratch
 from hf_moe.kernels.runtime.params import Pointer
 from hf_moe.kernels.runtime.program import Program
@@ -72,9 +73,9 @@ class Routine:
         workspace = torch.empty(scratch.end.offset, dtype=torch.uint8, device="meta")
         self._allocate = allocator([*outputs, workspace], device)
 
-    def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+    def __call__(self, tensors: Sequence[Tensor], interceptor: Interceptor | None = None) -> list[Tensor]:
         """Queue the launches on torch's current stream, with `tensors` for those among the arguments."""
-        return self.run(tensors if self.conforms(tensors) else self.conform(tensors))
+        return self.run(tensors if self.conforms(tensors) else self.conform(tensors), interceptor)
 
     def conforms(self, tensors: Sequence[Tensor]) -> bool:
         with unobserved():
@@ -88,7 +89,7 @@ class Routine:
                 for tensor, layout in zip(tensors, self._layouts, strict=True)
             ]
 
-    def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+    def run(self, tensors: Sequence[Tensor], interceptor: Interceptor | None = None) -> list[Tensor]:
         """Launch on tensors that conform, and return new results. Results whose example was None are left out."""
         with unobserved():
             addresses = [*map(Tensor.data_ptr, tensors)]
@@ -96,7 +97,7 @@ class Routine:
                 tensors = [*map(_addressable, tensors)]
                 addresses = [*map(Tensor.data_ptr, tensors)]
             results = self._allocate()
-            self._program.run((*addresses, *map(Tensor.data_ptr, results)))
+            (interceptor or Program.run)(self._program, (*addresses, *map(Tensor.data_ptr, results)))
         results.pop()  # the workspace
         return results
 

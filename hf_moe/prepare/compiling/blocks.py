@@ -17,6 +17,7 @@ from hf_moe.compat.compiler import flatten, inductor, let_vary, unshare_active_a
 from hf_moe.nn.projections import Refill, owner_of
 from hf_moe.prepare.compiling.checkpointing import Checkpointed
 from hf_moe.prepare.compiling.dataflow import backward_reads_experts
+from hf_moe.prepare.compiling.lora_ranks import pad_ranks
 from hf_moe.prepare.sites.blocks import BlockCall, BlockResult, Blocks, Choices, run_block
 
 MOST_GRAPHED_TOKENS = 8192
@@ -117,6 +118,7 @@ class CompiledBlocks(Blocks):
 
     def _backend(self, graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
         reads = backward_reads_experts(graph)
+        pad_ranks(graph)
         self.functions.append(checkpointed := Checkpointed(inductor(graph, examples), reads))
         return lambda *inputs: self._way_to_call(checkpointed, *inputs)
 

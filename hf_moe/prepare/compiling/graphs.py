@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_moe.compat.compiler import copy_each, unowned
+from hf_moe.compat.compiler import copy_each
 
 _MOST_BATCHED_BYTES = 2**22
 """Tensors up to this size are copied many in one launch. A larger one is copied faster by a launch of its own."""
@@ -96,29 +96,22 @@ def seconds_of(function: Callable[[], object], device: torch.device) -> float:
     return time.perf_counter() - start
 
 
-def capture(function: Callable[[], object], device: torch.device, pool: Any = None) -> torch.cuda.CUDAGraph:
-    """Capture what `function` launches. `torch.cuda.graph` would collect garbage first, which takes far longer."""
+def begin_capture(pool: Any = None) -> torch.cuda.CUDAGraph:
+    """Return a graph that now captures the current stream. `torch.cuda.graph` would first collect garbage, slowly."""
     graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(pool, capture_error_mode="thread_local")  # A data loader's thread may pin memory meanwhile.
+    return graph
+
+
+def capture(function: Callable[[], object], device: torch.device, pool: Any = None) -> torch.cuda.CUDAGraph:
+    """Return the graph of what `function` launches."""
     with side_stream(device):
-        graph.capture_begin(pool, capture_error_mode="thread_local")  # A data loader's thread may pin memory meanwhile.
+        graph = begin_capture(pool)
         try:
             function()
         finally:
             graph.capture_end()
     return graph
-
-
-class TransientGraph:
-    """A graph whose results are copied out at once. Other graphs of its pool may then use their memory."""
-
-    def __init__(self, function: Callable[[], Sequence[Any]], device: torch.device, pool: Any) -> None:
-        results: list[Any] = []
-        self._graph = capture(lambda: results.extend(function()), device, pool)
-        self._results = [unowned(r) if isinstance(r, Tensor) and r.is_cuda else r for r in results]
-
-    def __call__(self) -> list[Any]:
-        self._graph.replay()
-        return [result.clone() if isinstance(result, Tensor) else result for result in self._results]
 
 
 _stream = cache(torch.cuda.Stream)

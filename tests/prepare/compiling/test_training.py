@@ -11,7 +11,7 @@ from torch._dynamo.utils import counters
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 from hf_moe import find_moe, prepare_moe, quantize_experts, use_kernels
-from hf_moe.prepare.compiling import block_graphs, blocks
+from hf_moe.prepare.compiling import block_graphs, blocks, split_graphs
 from hf_moe.prepare.sites import base_model_of
 from hf_moe.prepare.sites.blocks import BlockCall
 from tests.kernels.cases import assert_near
@@ -212,6 +212,44 @@ def test_shared_graphs_that_lose_to_the_host_are_dropped_and_change_no_bit(monke
         _, longer = function.graphs.shapes.values()
         assert bool(longer.shared) == host_is_slow and len(longer.own) == 3
     torch.testing.assert_close(gradients[False], gradients[True], rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("format", "dtype", "in_place"), [("nf4", "float32", 4), (None, "bfloat16", 2), (None, "float32", 0)]
+)
+def test_shared_graphs_read_frozen_experts_in_place_unless_they_are_cast(format, dtype, in_place, monkeypatch):
+    batches, gradients = [batch_of(*lengths, device="cuda") for lengths in [(9, 5), (50, 40), (60, 30)]], []
+    for most_shapes in (0, 64):
+        monkeypatch.setattr(block_graphs, "MOST_SHAPES", most_shapes)
+        model = pair("qwen3_moe", "cuda", format)[0].to(getattr(torch, dtype))
+        with torch.autocast("cuda", torch.bfloat16):
+            gradients.append([loss_and_gradients(model, batch)[1] for batch in batches])
+    (function,) = compilations(model)
+    assert is_graphed(function) and len(function.graphs._in_place) == in_place
+    torch.testing.assert_close(*gradients, rtol=0, atol=0)
+
+
+def test_the_experts_say_which_addresses_they_read_in_both_passes(monkeypatch):
+    model, read = pair("qwen3_moe", "cpu", "nf4")[0], []
+    monkeypatch.setattr(block_graphs.BlockGraphs, "for_call", lambda self, inputs: read.append(both(self, inputs)))
+
+    def both(graphs, inputs):
+        return split_graphs.addresses_read_by_experts(lambda: graphs._rehearse(inputs))
+
+    with dry_run("sm90"), torch.autocast("cpu", torch.bfloat16):
+        results(model)
+    for site, addresses in zip(find_moe(model), read, strict=True):
+        assert {weight.data_ptr() for weight in site.experts.parameters()} <= addresses
+
+
+def test_the_rank_of_lora_on_attention_is_padded(monkeypatch):
+    graphs = []
+    monkeypatch.setattr(blocks, "inductor", lambda graph, _: graphs.append(graph) or graph)
+    compiled, plain = pair("mixtral", "cpu")
+    assert_near(results(compiled), results(plain), 1e-4)
+    paddings = [node.args[1] for node in graphs[0].graph.nodes if node.target is torch.constant_pad_nd]
+    assert paddings == [(0, 0, 0, 4), (0, 4)]
 
 
 @pytest.mark.gpu

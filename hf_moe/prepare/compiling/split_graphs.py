@@ -1,0 +1,83 @@
+"""CUDA graphs that leave out the experts' launches, so that they serve any block without a copy of its experts.
+
+A graph fixes every address, but the experts' programs take theirs at each launch. So a pass is captured in pieces, with
+those programs between them. Their other tensors lie in the graphs' memory, and only the weights' addresses change.
+"""
+
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_moe.compat.compiler import unowned
+from hf_moe.kernels.runtime.interception import intercepting
+from hf_moe.kernels.runtime.program import Program
+from hf_moe.prepare.compiling.graphs import begin_capture, side_stream
+
+
+def addresses_read_by_experts(function: Callable[[], object]) -> set[int]:
+    """Run `function`, and return the addresses that every launch of the fused experts in it was given."""
+    launches: list[set[int]] = []
+
+    def note_and_run(program: Program, addresses: tuple[int, ...]) -> None:
+        launches.append(set(addresses))
+        program.run(addresses)
+
+    with intercepting(note_and_run):
+        function()
+    return set.intersection(*launches) if launches else set()
+
+
+class SplitGraph:
+    """What `function` launches, for any weights like `weights`. Without such weights it is one graph.
+
+    Its results are copied out at once, so other graphs of its `pool` may then use their memory.
+    """
+
+    def __init__(
+        self, function: Callable[[], Sequence[Any]], weights: Sequence[Tensor], device: torch.device, pool: Any
+    ) -> None:
+        self._places = {weight.data_ptr(): place for place, weight in enumerate(weights)}
+        self._steps: list[Callable[[Sequence[int]], None]] = []
+        self._pool = pool
+        with side_stream(device), intercepting(self._meet_program):
+            self._piece = begin_capture(pool)
+            try:
+                results = function()
+            finally:
+                self._end_piece()
+        self._results = [unowned(r) if isinstance(r, Tensor) and r.is_cuda else r for r in results]
+
+    def __call__(self, weights: Sequence[Tensor]) -> list[Any]:
+        addresses = [weight.data_ptr() for weight in weights]
+        for step in self._steps:
+            step(addresses)
+        return [result.clone() if isinstance(result, Tensor) else result for result in self._results]
+
+    def _meet_program(self, program: Program, addresses: tuple[int, ...]) -> None:
+        if not self._places:
+            program.run(addresses)
+            return
+        self._end_piece()
+        self._steps.append(partial(_run_on_weights, program, addresses, [*map(self._places.get, addresses)]))
+        self._piece = begin_capture(self._pool)
+
+    def _end_piece(self) -> None:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # Nothing need lie between two programs.
+            self._piece.capture_end()
+        self._steps.append(partial(_launch_piece, self._piece))
+
+
+def _launch_piece(piece: torch.cuda.CUDAGraph, _weights: Sequence[int]) -> None:
+    piece.replay()
+
+
+def _run_on_weights(
+    program: Program, captured: tuple[int, ...], places: list[int | None], weights: Sequence[int]
+) -> None:
+    """Run `program` on its `captured` addresses, but on `weights[place]` wherever there is a place."""
+    program.run(tuple(old if place is None else weights[place] for old, place in zip(captured, places, strict=True)))
