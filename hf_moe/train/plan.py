@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
 from transformers import PreTrainedConfig, TrainingArguments
@@ -15,6 +16,7 @@ from hf_moe.kernels.triton_support import triton_obstacle
 from hf_moe.storage import loading
 from hf_moe.storage.hub import check_access, check_base_is_shared, check_dense_is_shared
 from hf_moe.surgery.converted.trained import pin_dense
+from hf_moe.train.fitting import Fit, Machine, Sample, describe_job, fit
 from hf_moe.train.inheritance import Inheritance, with_defaults_of
 from hf_moe.train.model.chaining import find_starting_adapter
 from hf_moe.train.model.loading import load_tokenizer
@@ -23,7 +25,7 @@ from hf_moe.train.model.scoring import SCORER, for_scoring, scoring_config
 from hf_moe.train.output.record import RECIPE_FILE, Record, identify_model
 from hf_moe.train.output.resuming import Start, check_folder, plan_start
 from hf_moe.train.output.shards import sharding_options
-from hf_moe.train.passes import PassSize, plan_passes
+from hf_moe.train.passes import PassSize, plan_passes, saved_limit
 from hf_moe.train.pictures import check_vision_tower, processor_of_run
 from hf_moe.train.recipes.recipe import Recipe
 from hf_moe.train.recipes.settings import RunSettings
@@ -43,6 +45,13 @@ class Choice(NamedTuple):
     reason: str
 
 
+class Execution(NamedTuple):
+    """How a run does its work, which changes its time and its memory but not what it learns."""
+
+    compile: Choice
+    fit: Fit
+
+
 @dataclass(frozen=True)
 class Plan:
     """All that a run does, decided before any weight is loaded.
@@ -53,7 +62,7 @@ class Plan:
         model: How it gets its model.
         sharding: The arguments of `shard_experts`, or none if the model is not sharded.
         compile: Whether the model's blocks are compiled.
-        passes: How its updates are cut into passes.
+        fit: Where its experts are, and how its updates are cut into passes.
         data: The rows to train and evaluate on.
         data_settings: Where these came from.
         start: Whether it resumes, and what it may replace.
@@ -66,7 +75,7 @@ class Plan:
     model: ModelPlan
     sharding: dict[str, Any]
     compile: Choice
-    passes: PassSize
+    fit: Fit
     data: Data
     data_settings: DataSettings
     start: Start
@@ -106,33 +115,64 @@ def make_plan(recipe: Recipe, arguments: TrainingArguments, inherited: Inheritan
         if model.lora is not None:
             check_base_is_shared(model.name)
 
-    data = _read_data(recipe, task, model, arguments)
+    data = read_data(recipe, task, model, arguments)
     task.check(arguments, data, config)
-    rows_per_step = arguments.train_batch_size * arguments.gradient_accumulation_steps * arguments.world_size
+    rows_per_step = _rows_per_step(arguments)
     start = plan_start(run, dataclasses.replace(record, data=data.fingerprint, rows_per_step=rows_per_step))
     if start.checkpoints and model.conversion is not None and model.conversion.granularity > 1:
         slice_scale = loading.read_config(start.checkpoints[-1]).moe["slice_scale"]  # the stored weights depend on it
         model = dataclasses.replace(model, conversion=dataclasses.replace(model.conversion, slice_scale=slice_scale))
 
-    passes = _plan_passes(recipe, task, model, arguments, data)
-    updates, blocks = _count_updates(arguments, data, rows_per_step), config.get_text_config().num_hidden_layers
-    work = blocks * _work_of_an_update(arguments, data, passes)
+    machine = Machine.of_poorest_rank(arguments.device)
+    saved_tokens = saved_limit(start.checkpoints[0]) if start.checkpoints else None
+    compile, fitted = plan_execution(recipe, model, arguments, machine, Sample.of(data), saved_tokens)
+    if fitted.refusal and not run.dry_run:
+        raise MemoryError(fitted.refusal)
+    sharding = sharding_options(recipe.parallel, start.checkpoints)
+    return Plan(task, arguments, model, sharding, compile, fitted, data, recipe.data, start, run, recipe_text)
+
+
+def plan_execution(
+    recipe: Recipe,
+    model: ModelPlan,
+    arguments: TrainingArguments,
+    machine: Machine,
+    sample: Sample,
+    saved_tokens: int | None = None,
+) -> Execution:
+    """Decide whether the run of `recipe` compiles, and fit it to the `machine`.
+
+    Args:
+        recipe: The run's settings.
+        model: Its model.
+        arguments: The config of its Trainer.
+        machine: The memory that is free for it.
+        sample: A sample of its data.
+        saved_tokens: The most tokens in a pass of the run that it resumes.
+    """
+    task, on_gpu, rows_per_step = find_task(recipe.run.task), machine.gpu_bytes is not None, _rows_per_step(arguments)
+    passes = _plan_passes(recipe, task, model, arguments, sample, on_gpu)
+    blocks = model.config.get_text_config().num_hidden_layers
+    work = blocks * _work_of_an_update(arguments, sample, passes)
     if task.rollouts is not None:
         rollouts = task.rollouts(arguments)
-        updates = _count_updates(arguments, data, max(rows_per_step // rollouts.per_row, 1))
+        rows_per_step = max(rows_per_step // rollouts.per_row, 1)
         work += blocks * rollouts.tokens / DECODING_STEPS_IN_A_PASS
-    compile = choose_compile(recipe.model.compile, arguments, updates, work)
-    sharding = sharding_options(recipe.parallel, start.checkpoints)
-    return Plan(task, arguments, model, sharding, compile, passes, data, recipe.data, start, run, recipe_text)
+    updates = _count_updates(arguments, sample.row_count, rows_per_step)
+    compile = choose_compile(recipe.model.compile, arguments, on_gpu, updates, work)
+    job = describe_job(recipe, model, arguments, sample, machine, compile.on)
+    return Execution(compile, fit(job, passes, recipe.model.offload_experts, saved_tokens))
 
 
-def choose_compile(asked: bool | Literal["auto"], arguments: TrainingArguments, updates: int, work: float) -> Choice:
+def choose_compile(
+    asked: bool | Literal["auto"], arguments: TrainingArguments, on_gpu: bool, updates: int, work: float
+) -> Choice:
     """Decide whether to compile for a run of so many `updates`, each of which has `work` passes of one block."""
     if asked and arguments.device.type == "cuda" and (obstacle := triton_obstacle(arguments.device)):
         return Choice(False, f"since {obstacle}")
     if asked != "auto":
         return Choice(asked, "as the run's settings say")
-    if arguments.device.type != "cuda":
+    if not on_gpu:
         return Choice(False, "since the run is not on a GPU")
     if others := [key for key in ("torch_compile", "deepspeed", "fsdp") if getattr(arguments, key)]:
         return Choice(False, f"since {others[0]} wraps the model")
@@ -141,34 +181,38 @@ def choose_compile(asked: bool | Literal["auto"], arguments: TrainingArguments, 
     return Choice(True, f"since {updates:,} updates repay a slower start (--compile false turns it off)")
 
 
-def _plan_passes(recipe: Recipe, task: Task, model: ModelPlan, arguments: TrainingArguments, data: Data) -> PassSize:
+def _plan_passes(
+    recipe: Recipe, task: Task, model: ModelPlan, arguments: TrainingArguments, sample: Sample, on_gpu: bool
+) -> PassSize:
     asked = recipe.model.max_pass_tokens
     obstacle = None if task.learns_next_token else f"--task {recipe.run.task} joins none"
     if task.joined_passes is not None:
         obstacle = task.joined_passes.obstacle(model, arguments)
-    if data.vision is not None:
+    if sample.has_pictures:
         obstacle = "a batch with pictures keeps its shape"
     if obstacle is None:
-        return plan_passes(model, arguments, asked, recipe.parallel.expert_parallel_size)
+        return plan_passes(model, arguments, asked, on_gpu)
     if asked:
         raise ValueError(f"max_pass_tokens={asked} cannot apply, since {obstacle}. Remove it.")
     return PassSize(None, f"one micro-batch at a time, since {obstacle}")
 
 
-def _work_of_an_update(arguments: TrainingArguments, data: Data, passes: PassSize) -> float:
+def _work_of_an_update(arguments: TrainingArguments, sample: Sample, passes: PassSize) -> float:
     """Return how many passes an update takes on each rank, where a long pass counts as several."""
     micro_batches = arguments.gradient_accumulation_steps
-    if data.counts is None:
-        return micro_batches
-    tokens = data.counts.tokens / data.counts.rows * arguments.train_batch_size * micro_batches
+    tokens = fmean(map(sum, sample.rows)) * arguments.train_batch_size * micro_batches
     fewest = min(micro_batches, math.ceil(tokens / passes.most_tokens)) if passes.most_tokens else micro_batches
     return max(fewest, tokens / TOKENS_OF_A_LONG_PASS)
 
 
-def _count_updates(arguments: TrainingArguments, data: Data, rows_per_step: int) -> int:
-    if arguments.max_steps > 0 or data.counts is None:
+def _rows_per_step(arguments: TrainingArguments) -> int:
+    return arguments.train_batch_size * arguments.gradient_accumulation_steps * arguments.world_size
+
+
+def _count_updates(arguments: TrainingArguments, row_count: int | None, rows_per_step: int) -> int:
+    if arguments.max_steps > 0 or row_count is None:
         return arguments.max_steps
-    return math.ceil(arguments.num_train_epochs * math.ceil(data.counts.rows / rows_per_step))
+    return math.ceil(arguments.num_train_epochs * math.ceil(row_count / rows_per_step))
 
 
 def _inputs(recipe: Recipe, config: PreTrainedConfig) -> list[str | Path | None]:
@@ -192,7 +236,8 @@ def _check_dense_base(model: ModelPlan, run: RunSettings) -> None:
         check_dense_is_shared(dense)
 
 
-def _read_data(recipe: Recipe, task: Task, model: ModelPlan, arguments: TrainingArguments) -> Data:
+def read_data(recipe: Recipe, task: Task, model: ModelPlan, arguments: TrainingArguments) -> Data:
+    """Return the rows that `recipe` trains and evaluates on."""
     format, longest = task.row_format(arguments), longest_example(recipe.data, model.config)
     sources, tokenizer = open_sources(recipe.data, format), load_tokenizer(model, recipe.model.chat_template_path)
     processor = partial(processor_of_run, recipe, task, model, tokenizer)

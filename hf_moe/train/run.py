@@ -23,6 +23,7 @@ from hf_moe.storage.rewriting.carrying import carry_files, carry_over
 from hf_moe.train import console
 from hf_moe.train.arguments import training_arguments
 from hf_moe.train.ending import next_commands, show_answer, show_results
+from hf_moe.train.fitting.job import FROZEN, REFERENCE, TRAINED
 from hf_moe.train.inheritance import inherit
 from hf_moe.train.model.chaining import with_peft_implied
 from hf_moe.train.model.loading import load_model
@@ -88,9 +89,17 @@ def follow(plan: Plan) -> SafeRun | None:
 def build_trainer(plan: Plan) -> SafeRun:
     """Load the model of `plan`, and return its task's Trainer with the mixins that every run has."""
     task, load = plan.task, partial(load_model, plan.model, plan.arguments.device, plan.sharding)
-    model, goes_on = load(compile=plan.compile.on), plan.model.starting_adapter is not None
+    model = load(compile=plan.compile.on, keep_gib=plan.fit.keep_gib(TRAINED))
     longest, generates = longest_example(plan.data_settings, plan.model.config), task.rollouts is not None
-    setup = Setup(model, plan.data, plan.arguments, longest, partial(load, compile=False), has_trained_adapter=goes_on)
+    setup = Setup(
+        model=model,
+        data=plan.data,
+        arguments=plan.arguments,
+        max_length=longest,
+        load_copy=partial(load, compile=False, keep_gib=plan.fit.keep_gib(REFERENCE)),
+        has_trained_adapter=plan.model.starting_adapter is not None,
+        frozen_keep_gib=plan.fit.keep_gib(FROZEN),
+    )
     callbacks = [LoadBalancingCallback()]
     if plan.run.router_learning_rate is not None:
         callbacks.append(RouterLearningRate(plan.run.router_learning_rate))
@@ -106,7 +115,7 @@ def build_trainer(plan: Plan) -> SafeRun:
         processing_class=plan.data.tokenizer,
         callbacks=callbacks,
         record=plan.start.record,
-        pass_size=plan.passes,
+        pass_size=plan.fit.passes,
         probe=None if task.learns_next_token or task.scores else _probe(plan),
         probes_each_update=generates,
         generates=generates,

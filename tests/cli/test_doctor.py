@@ -6,6 +6,7 @@ from transformers import Qwen3MoeConfig
 
 from hf_moe.cli import main
 from hf_moe.kernels import backend, diagnosis
+from tests.helpers import tiny_tokenizer
 
 SMALL = ["doctor", "--hidden_size", "64", "--intermediate_size", "64"]
 
@@ -19,7 +20,7 @@ def test_the_cpu_runs_pytorch(capsys):
 
 def figures(shown):
     """The rows of the table of memory, by name."""
-    rows = re.findall(r"^(LoRA.{14}|Whole model)((?: +[\d.]+){5})$", shown, re.M)
+    rows = re.findall(r"^(LoRA.{14}|Whole model)((?: +[\d.]+){6})", shown, re.M)
     return {name.strip(): [float(cell) for cell in cells.split()] for name, cells in rows}
 
 
@@ -36,9 +37,27 @@ def test_a_model_shows_its_path_and_the_memory_of_each_way_from_its_config_alone
 
     main(["doctor", "qwen3-30b", "--model_name_or_path", str(tmp_path), "--bf16", "false", "--dtype", "float32"])
     shown = capsys.readouterr().out
-    assert list(figures(shown)) == ["LoRA, nf4"]
-    assert "1 x 2,048 tokens with activation" in shown
+    assert "taken as 10,000 rows of 2,048 tokens" in shown
     assert "unfused grouped GEMMs, since tensor cores take bfloat16" in shown
+
+
+def test_a_recipe_shows_its_plan_for_a_card_of_any_size_and_measures_local_data(tmp_path, capsys):
+    Qwen3MoeConfig(num_hidden_layers=12, dtype="bfloat16").save_pretrained(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "a", "completion": "b"}\n' * 20)
+
+    def shown(*flags):
+        main(["doctor", "qwen3-30b", "--model_name_or_path", str(tmp_path), "--gpu_memory", *flags])
+        return capsys.readouterr().out
+
+    assert re.search(
+        r"of 12 layers stream from the host.*about [5-7].\d GiB at the peak.*of 7.5 GiB", shown("7.5"), re.S
+    )
+    assert "Experts     all on the GPU" in shown("7.5", "--dataset_name", str(tmp_path / "rows.jsonl"))
+    assert "too little: this run needs" in shown("2")
+    for wrong in ("0", "nan"):
+        with pytest.raises(SystemExit, match="must be a number of GiB above 0"):
+            shown(wrong)
 
 
 def test_a_wrong_result_fails(monkeypatch, capsys):

@@ -46,13 +46,13 @@ def on(device, **wrappers):
 )
 def test_a_gpu_run_is_compiled_if_it_is_long(monkeypatch, asked, arguments, updates, work, expected):
     monkeypatch.setattr("hf_moe.train.plan.triton_obstacle", lambda _: None)
-    assert choose_compile(asked, arguments, updates, work).on is expected
+    assert choose_compile(asked, arguments, arguments.device.type == "cuda", updates, work).on is expected
 
 
 @pytest.mark.parametrize("asked", ["auto", True])
 def test_a_run_that_cannot_compile_says_why_and_goes_on(monkeypatch, asked):
     monkeypatch.setattr("hf_moe.train.plan.triton_obstacle", lambda _: "there is no C compiler")
-    assert choose_compile(asked, on("cuda"), 10**6, 48) == (False, "since there is no C compiler")
+    assert choose_compile(asked, on("cuda"), True, 10**6, 48) == (False, "since there is no C compiler")
 
 
 @pytest.mark.parametrize(("written", "value"), [(None, "auto"), ("Auto", "auto"), ("true", True), ("false", False)])

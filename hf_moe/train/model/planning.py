@@ -37,6 +37,7 @@ class ModelPlan:
         auto_class: The Auto class that loads it.
         dtype: The dtype of its weights, as `from_pretrained` takes it.
         attention: Its `attn_implementation`.
+        trains_vision: Whether its vision tower and projector train too.
         conversion: The MoE that it becomes, if it is dense.
         expert_format: The format of its experts, if they are quantized.
         in_4_bits: Whether its other linear layers are quantized too.
@@ -54,6 +55,7 @@ class ModelPlan:
     auto_class: Any
     dtype: str | torch.dtype
     attention: str | None
+    trains_vision: bool = False
     conversion: MoEConfig | None = None
     expert_format: str | None = None
     in_4_bits: bool = False
@@ -92,7 +94,8 @@ def plan_model(
     config = copy.deepcopy(config)
     if hasattr(config, "moe"):
         config.moe = _adjusted(name, config.moe, recipe.moe)
-    plan = ModelPlan(name, settings.model_revision, config, auto_class, recipe.dtype, settings.attn_implementation)
+    revision, attention = settings.model_revision, settings.attn_implementation
+    plan = ModelPlan(name, revision, config, auto_class, recipe.dtype, attention, settings.train_vision_tower)
     # Quantized weights cannot tell "auto" their dtype, and neither can weights that are not read.
     usual = "bfloat16" if hasattr(config, "quantization_config") else "float32"
     dtype = (config.dtype or usual) if recipe.dtype == "auto" else recipe.dtype
@@ -101,7 +104,7 @@ def plan_model(
         model = auto_class.from_config(copy.deepcopy(config), dtype=dtype, trust_remote_code=False)
     if not (sites := find_moe(model)):
         _check_convertible(name, model, adapter.use_peft)
-        freeze_non_text_encoders(model)
+        freeze_non_text_encoders(model, but_vision=plan.trains_vision)
         return dataclasses.replace(plan, conversion=recipe.moe_config, outline=convert_to_moe(model, recipe.moe_config))
 
     is_stock = not hasattr(config, "moe")
@@ -110,7 +113,9 @@ def plan_model(
     if format := expert_format(name, config, adapter):
         quantizable_weights(model, format)  # refuses a width that the format cannot hold
         plan = dataclasses.replace(plan, dtype=dtype, expert_format=format, in_4_bits=adapter.load_in_4bit)
-    lora = stored_lora or (lora_config(model, adapter, lora_targets) if adapter.use_peft else None)
+    lora = stored_lora
+    if lora is None and adapter.use_peft:
+        lora = lora_config(model, adapter, lora_targets, with_vision=plan.trains_vision)
     plan = dataclasses.replace(plan, freeze_dense=is_stock and bool(recipe.moe.get("freeze_dense")), lora=lora)
     with torch.device("meta"):
         model = choose_trained_weights(model, plan)
@@ -146,7 +151,7 @@ def choose_trained_weights(model: Any, plan: ModelPlan) -> Any:
         model.requires_grad_(False)
         for site in find_moe(model):
             site.module.requires_grad_(True)
-    freeze_non_text_encoders(model)
+    freeze_non_text_encoders(model, but_vision=plan.trains_vision)
     return model if plan.lora is None else add_adapter(model, plan.lora, plan.revision)
 
 

@@ -5,6 +5,6 @@ task's loss is a sum over the examples, and the routers' losses are still taken 
 """
 
 from hf_moe.train.passes.sizing import PassSize, plan_passes
-from hf_moe.train.passes.trainer import JoinedPasses
+from hf_moe.train.passes.trainer import JoinedPasses, saved_limit
 
-__all__ = ["JoinedPasses", "PassSize", "plan_passes"]
+__all__ = ["JoinedPasses", "PassSize", "plan_passes", "saved_limit"]

@@ -41,13 +41,18 @@ def join(micro_batches: Sequence[Tokens]) -> tuple[dict[str, Tensor], MicroBatch
     return inputs, MicroBatches([len(tokens.ids) for tokens in micro_batches], weights)
 
 
+def count_passes(lengths: Sequence[int], most_tokens: int) -> int:
+    """Return how many passes `divide` makes of micro-batches of these `lengths`."""
+    return len(_fill_in_order(lengths, most_tokens))
+
+
 def divide(lengths: Sequence[int], most_tokens: int) -> list[slice]:
     """Divide micro-batches of these `lengths` into the fewest passes of at most `most_tokens`, as evenly as can be.
 
     They keep their order, and none is split: one that is longer than `most_tokens` has a pass of its own.
     """
-    fewest = len(_fill_in_order(lengths, most_tokens))
-    least_limit = bisect_left(range(most_tokens), True, key=lambda limit: len(_fill_in_order(lengths, limit)) == fewest)
+    fewest = count_passes(lengths, most_tokens)
+    least_limit = bisect_left(range(most_tokens), True, key=lambda limit: count_passes(lengths, limit) == fewest)
     return _fill_in_order(lengths, least_limit)
 
 

@@ -1,16 +1,19 @@
 """`JoinedPasses`: the mixin by which a Trainer takes an update's micro-batches together."""
 
 import gc
+import json
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 from transformers import Trainer
+from transformers.trainer import TRAINER_STATE_NAME
 
 from hf_moe.compat.trainer import replaced
 from hf_moe.prepare.sharding import is_sharded
@@ -28,6 +31,14 @@ _GRADIENT_BUCKET_BYTES = 2**26
 TrainingStep = Callable[[nn.Module, dict[str, Tensor], Any], Tensor]
 
 
+def saved_limit(checkpoint: Path) -> int | None:
+    """Return the most tokens in a pass of the run that wrote the complete `checkpoint`, if it joined any."""
+    match json.loads((checkpoint / TRAINER_STATE_NAME).read_bytes()):
+        case {"stateful_callbacks": {"JoinedPasses": {"tokens": int(tokens)}}}:
+            return tokens
+    return None
+
+
 class JoinedPasses(Trainer):
     """A mixin for a Trainer whose loss is a sum over labelled tokens. It goes after `AttachesItself` among the bases.
 
@@ -35,8 +46,8 @@ class JoinedPasses(Trainer):
     last, which runs them all, joined. So the data's order, the count of steps and resuming stay as they are.
 
     Args:
-        pass_size: The plan's. Unless the recipe has set its limit, a resumed run takes the limit from its checkpoint,
-            so that it repeats the passes of an unbroken one.
+        pass_size: The plan's. A resumed run takes the limit from its checkpoint, so that it repeats the passes of an
+            unbroken one, unless the recipe sets another or the plan has found less room.
     """
 
     def __init__(self, *arguments: Any, pass_size: PassSize, **options: Any) -> None:
@@ -48,7 +59,7 @@ class JoinedPasses(Trainer):
     def most_pass_tokens(self) -> int:
         """The present limit. It is kept in the Trainer's state, which each checkpoint holds."""
         planned, saved = self._pass_size.most_tokens, self.state.stateful_callbacks.get(_STATE_KEY)
-        if saved is None or (self._pass_size.is_asked and saved["planned"] != planned):
+        if saved is None or (saved["planned"] != planned if self._pass_size.is_asked else saved["tokens"] > planned):
             saved = self.state.stateful_callbacks[_STATE_KEY] = {"planned": planned, "tokens": planned}
         return saved["tokens"]
 

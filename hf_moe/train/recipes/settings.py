@@ -31,6 +31,8 @@ class ModelSettings:
         attn_implementation: Transformers' attention, such as sdpa or flash_attention_2.
         compile: Compile each decoder block, and launch CUDA graphs where shapes repeat: true, false, or auto for a
             GPU run that would otherwise take more than a few minutes.
+        offload_experts: Keep frozen experts in the host's memory, and stream them to the GPU: true for all, false for
+            none, or auto for as many as makes the run fit and be fastest.
         max_pass_tokens: The most tokens that are joined in one pass. By default as many as the device holds; 0 takes
             each micro-batch by itself.
         chat_template_path: A Jinja file, or a model whose chat template to use.
@@ -42,6 +44,7 @@ class ModelSettings:
     dtype: Literal["float32", "bfloat16", "float16", "auto"] | None = None
     attn_implementation: str | None = None
     compile: bool | Literal["auto"] = "auto"
+    offload_experts: bool | Literal["auto"] = "auto"
     max_pass_tokens: Annotated[int, Field(ge=0), "an integer of at least 0"] | None = None
     chat_template_path: str | None = None
     train_vision_tower: bool = False
