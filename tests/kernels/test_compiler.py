@@ -34,6 +34,7 @@ def kernels_of(architecture):
             with torch.no_grad():
                 make("cpu", torch.bfloat16, 1).quantize("fp8").forward()
                 make("cpu", torch.bfloat16, 1).quantize("int4").forward()
+                make("cpu", torch.bfloat16, 200, experts=40).quantize("nf4").adapt(4, names=["up"]).forward()
                 router_logits(torch.zeros(1, 8), torch.zeros(2, 8))
             rows, weight = torch.zeros(3, 6, requires_grad=True), torch.zeros(1, 7, 6, requires_grad=True)
             grouped_matmul(rows, weight, torch.tensor([0, 3])).sum().backward()

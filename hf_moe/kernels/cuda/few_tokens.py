@@ -32,7 +32,7 @@ def forward(settings: Settings, operands: Operands, out: Buffer) -> Launches:
         extra_dtypes = [dtype if buffer is None else buffer.dtype for buffer in (bias, b)]
         yield from launch(
             "few_tokens.cuh",
-            instance("FewTokens", dtype, x.dtype, _reader(weight), *extra_dtypes, index.dtype, formula),
+            instance("FewTokens", dtype, x.dtype, reader(weight), *extra_dtypes, index.dtype, formula),
             Geometry(min(size * ceil_div(n, _COLUMNS), _BLOCKS_PER_SM * x.scratch.gpu.multiprocessors), _THREADS),
             x=x, weight=weight.quantized_matrix(), bias=bias,
             lora_a=narrow, lora_b=b, **factor_strides(None if b is None else b.mT),
@@ -47,7 +47,7 @@ def forward(settings: Settings, operands: Operands, out: Buffer) -> Launches:
     yield from rows.gather(y, result_rows, operands.weights, settings.top_k, out)
 
 
-def _reader(weight: Weight) -> str:
+def reader(weight: Weight) -> str:
     """Return the C++ type by which the kernel reads the rows of `weight`."""
     if weight.format is None:
         return instance("PlainRows", weight.stored.dtype)

@@ -1,4 +1,4 @@
-"""The experts for a handful of tokens that need no gradient, as in generation."""
+"""The experts for tokens that need no gradient and are few for each expert, as in generation."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hf_moe.gaps import present
-from hf_moe.kernels.cuda import few_tokens
+from hf_moe.kernels.cuda import batched_tokens, few_tokens
 from hf_moe.kernels.cuda.operands import Operands, Settings
 from hf_moe.kernels.formats import QuantizedWeight
 from hf_moe.kernels.ops.autograd import opaque
@@ -17,8 +17,9 @@ from hf_moe.kernels.types import Adapter, Projection, StackedWeight
 
 
 def suits(tokens: int, top_k: int, up: Projection, down: Projection) -> bool:
-    """Return whether the few-token kernel should run. It cannot read transposed weights."""
-    return few_tokens.suits(tokens, top_k, down.num_experts) and _by_rows(up.weight) and _by_rows(down.weight)
+    """Return whether one of the two kernels for generation should run. They cannot read transposed weights."""
+    is_few = any(kernel.suits(tokens, top_k, down.num_experts) for kernel in (few_tokens, batched_tokens))
+    return is_few and _by_rows(up.weight) and _by_rows(down.weight)
 
 
 def experts(settings: Settings, operands: Operands) -> Run:
@@ -28,7 +29,8 @@ def experts(settings: Settings, operands: Operands) -> Run:
     x, index, weights, up, down = operands
     x, index, weights = x.contiguous(), index.contiguous(), weights.float().contiguous()
     examples = Operands(x, index, weights, _readable(up), _readable(down))
-    routine = Routine(x.device, few_tokens.forward, (settings, examples), [x.new_empty(x.shape)])
+    kernel = few_tokens if few_tokens.suits(len(x), settings.top_k, down.num_experts) else batched_tokens
+    routine = Routine(x.device, kernel.forward, (settings, examples), [x.new_empty(x.shape)])
 
     def run(tensors: Flat, _: Refetches) -> Tensor:
         (y,) = routine(present(tensors))
