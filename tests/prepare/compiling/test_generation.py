@@ -5,8 +5,10 @@ import copy
 import pytest
 import torch
 
-from hf_moe import prepare_moe, quantize_experts
-from hf_moe.prepare.compiling import decoding_cache, generation
+from hf_moe import offload_experts, prepare_moe, quantize_experts, record_routing
+from hf_moe.kernels import decoding
+from hf_moe.prepare.compiling import decoding_cache, decoding_modules, decoding_steps, generation
+from tests.helpers import slow_but
 from tests.prepare.experts.models import adapt, build, shake
 from tests.stock_models import tiny_stock
 
@@ -17,8 +19,8 @@ def _serve_the_cpu_too(monkeypatch):
     monkeypatch.setattr(generation, "SERVED_DEVICES", ("cuda", "cpu"))
 
 
-def tokens(model, count=12, **settings):
-    ids = torch.tensor([[0, 0, 5, 6, 7], [8, 9, 10, 11, 12]], device=model.device)
+def tokens(model, count=12, rows=(0, 1), **settings):
+    ids = torch.tensor([[0, 0, 5, 6, 7], [8, 9, 10, 11, 12]], device=model.device)[list(rows)]
     limits = {"min_new_tokens": count, "max_new_tokens": count, "do_sample": False, "pad_token_id": 0}
     return model.generate(input_ids=ids, attention_mask=(ids > 0).long(), **limits | settings)
 
@@ -47,6 +49,7 @@ HYBRIDS = {
     "nemotron_h": {"hybrid_override_pattern": "ME*E", "num_hidden_layers": 4},
     "lfm2_moe": {},
 }
+WINDOWS = {"gpt_oss": {"sliding_window": 4}}
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", *HYBRIDS])
@@ -56,10 +59,78 @@ def test_rollouts_in_training_mode_equal_those_of_transformers(device, name, mon
     stock = adapt(stock, target_modules=["q_proj"]).to(device).eval()
     compiled = prepare_moe(copy.deepcopy(stock), compile=True).train()
     expected = tokens(stock, 30)
-    for count, capacity in [(30, 64), (30, 64), (6, 16), (30, 64)]:
+    for count, capacity in [(30, 36), (30, 36), (6, 16), (30, 36)]:
         assert torch.equal(tokens(compiled, count), expected[:, : 5 + count])
         assert steps_of(compiled).cache.capacity == capacity
-    assert sum(map(bool, steps_of(compiled).graphs.values())) == (4 if device == "cuda" else 0)
+    assert sum(map(bool, steps_of(compiled).graphs.values())) == (3 if device == "cuda" else 0)
+
+
+@pytest.mark.parametrize("name", slow_but(["qwen3_moe", "gpt_oss", *HYBRIDS], "qwen3_5_moe_text"))
+def test_a_prompt_that_several_rows_continue_is_run_once(device, name):
+    compiled, plain = pair(tiny_stock(name, **HYBRIDS.get(name, {}), **WINDOWS.get(name, {})), device)
+    rows, results = [], []
+    compiled.get_input_embeddings().register_forward_pre_hook(lambda _, args: rows.append(len(args[0])))
+    for model in (compiled, compiled, plain):
+        with record_routing(model) as routing:
+            results.append((tokens(model, rows=[1, 0, 0, 1, 0]), routing.experts))
+    assert rows[:2] == [2, 5]
+    assert all(torch.equal(ours, theirs) for result in results for ours, theirs in zip(result, results[2], strict=True))
+
+
+def test_a_cache_that_is_in_the_way_of_training_is_freed_and_made_anew(device, monkeypatch):
+    compiled, plain = pair(build("mixtral"), device)
+    for is_short in (False, True):
+        monkeypatch.setattr(decoding_steps.Steps, "_is_short_of_memory", lambda _, is_short=is_short: is_short)
+        assert torch.equal(tokens(compiled), tokens(plain))
+        assert steps_of(compiled).cache.nbytes == 2 * 2 * (2 * 256 * 64 * 4)  # layers, keys and values, their bytes
+        compiled(torch.ones((1, 4), dtype=torch.long, device=device))
+        assert (steps_of(compiled).cache is None) == is_short
+    assert torch.equal(tokens(compiled), tokens(plain))
+    assert steps_of(copy.deepcopy(compiled)) is None
+
+
+@pytest.mark.parametrize("name", slow_but(["qwen3_moe", "gpt_oss", "olmoe", *HYBRIDS], "qwen3_moe"))
+def test_fused_modules_round_as_the_stock_ones_do(name, monkeypatch):
+    model = adapt(tiny_stock(name, **HYBRIDS.get(name, {})).bfloat16(), target_modules=["q_proj"]).eval()
+    for key, weight in model.named_parameters():
+        if "norm" in key:
+            weight.detach().normal_()
+    ids, used = torch.tensor([[5], [9]]), set()
+    inputs = {"input_ids": ids, "position_ids": ids, "use_cache": False}
+    expected, forwards = model(**inputs).logits, decoding_modules.fused_forwards(model, len(ids))
+    for module, forward in forwards.items():
+        module.forward = forward
+    model(**inputs)  # This one tries the rotary function.
+    monkeypatch.setattr(decoding, "_implementation", lambda _: Spy(used))
+    assert torch.equal(model(**inputs).logits, expected)
+    assert used == {"rms_norm", "add_low_rank"} | (set() if name in ("gpt_oss", "nemotron_h") else {"rotate"})
+
+
+class Spy:
+    def __init__(self, used):
+        self.used = used
+
+    def __getattr__(self, name):
+        self.used.add(name)
+        return getattr(decoding.reference, name)
+
+
+def test_a_norm_that_computes_something_else_is_left_alone():
+    class OutsideRMSNorm(torch.nn.RMSNorm):
+        def forward(self, x):
+            return x / (x.float().square().mean(-1, keepdim=True).sqrt() + self.eps).to(x.dtype) * self.weight
+
+    usual, other = torch.nn.RMSNorm(64, 1e-6), OutsideRMSNorm(64, 1e-6)
+    assert list(decoding_modules.fused_forwards(torch.nn.Sequential(usual, other), 1)) == [usual]
+
+
+@pytest.mark.parametrize("rows", [[0], [0, 1] * 4], ids=["read in place", "streamed"])
+def test_offloaded_experts_generate_the_same_by_graph(device, rows):
+    compiled, plain = pair(adapt(quantize_experts(build("mixtral"), "nf4")), device)
+    offload_experts(compiled).to(device)
+    for _ in range(2):
+        assert torch.equal(tokens(compiled, rows=rows), tokens(plain, rows=rows))
+    assert any(steps_of(compiled).graphs.values()) == (device == "cuda")
 
 
 def test_the_cache_follows_the_tokens_that_are_made_and_not_the_budget(device):
