@@ -18,6 +18,7 @@ from hf_moe.nn.projections import owner_of
 from hf_moe.prepare.lora.fusion import fuse_adapters
 from hf_moe.prepare.lora.targets import check_adapter, check_all_linear, check_expanded_all_linear
 from hf_moe.prepare.provenance import track_provenance, track_trainer
+from hf_moe.prepare.rollouts import join_if_it_pays
 from hf_moe.prepare.sites import Site, base_model_of, find_moe
 from hf_moe.prepare.unpadding import watch_trainer
 
@@ -73,6 +74,7 @@ class ModelWatch(FindsTrainer):
         track_trainer(trainer)
         # A half-built Trainer has no model yet, and a teacher or a reward model is not the one that it trains.
         if self._model() is not None and hasattr(trainer, "model") and base_model_of(trainer.model) is self._model():
+            join_if_it_pays(trainer)
             watch_trainer(trainer)
 
     def fuse_adapters(self) -> None:

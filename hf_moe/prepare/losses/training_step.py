@@ -64,9 +64,13 @@ class PendingLosses:
     def take(self) -> Tensor | None:
         """Return the mean loss of the passes since the last backward pass, or None if there is nothing to train."""
         losses = [one.router_loss for one in self._passes if one.router_loss is not None]
-        self._passes, self._lost_a_pass = [], False
+        self.clear()
         trained = [loss.to(losses[0].device) for loss in losses if loss.requires_grad]
         return torch.stack(trained).mean() if trained else None
+
+    def clear(self) -> None:
+        """Drop the passes since the last backward pass, whose update has been given up."""
+        self._passes, self._lost_a_pass = [], False
 
     def warn_if_untrained(self) -> None:
         """Warn, as the step ends, if some losses reached neither `accelerator.backward` nor the model's own loss."""

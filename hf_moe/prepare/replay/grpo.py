@@ -5,6 +5,7 @@ it shuffles and splits with the rest. The mixin overrides private methods of the
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -47,6 +48,8 @@ class RoutingReplayMixin:
     ref_model: nn.Module | None
     rollout_func: Callable[..., dict[str, Any]] | None
     accelerator: Any
+    args: Any
+    state: Any
     _metrics: dict[str, dict[str, list[float]]]
 
     def __init__(self, *args: Any, routing_replay: bool = True, **kwargs: Any) -> None:
@@ -56,6 +59,7 @@ class RoutingReplayMixin:
         self._routes: Sequence[Tensor] | None = None  # Those of the rows that TRL is scoring.
         self._policy_adapters: object = None
         self._measures = False
+        self._measured_step = -1
         if not routing_replay:
             return
         refuse_unless_replayable(text_sites(self.model, "Routing replay"))
@@ -71,10 +75,15 @@ class RoutingReplayMixin:
 
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         """Return TRL's loss, with the routes of the batch replayed."""
-        measures = self.accelerator.sync_gradients or not self.model.training  # All ranks agree on this.
-        with replaced(self, "_routes", inputs.get(ROUTES)), replaced(self, "_measures", measures):
-            self._policy_adapters = _adapter_state(self.model)
+        with self.replaying_routes_of(inputs):
             return super().compute_loss(model, inputs, *args, **kwargs)  # type: ignore[misc]
+
+    @contextmanager
+    def replaying_routes_of(self, batch: dict[str, Any]) -> Iterator[None]:
+        """Have the policy replay the routes of `batch` whenever TRL scores it inside the block."""
+        self._policy_adapters = _adapter_state(self.model)
+        with replaced(self, "_routes", batch.get(ROUTES)), replaced(self, "_measures", True):
+            yield
 
     def _generate_and_score_completions(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         with replaced(self, "_routes", None), replaced(self, "_turns", []):
@@ -130,8 +139,14 @@ class RoutingReplayMixin:
     def _call_with_replay(self, model: nn.Module, remaining: Iterator[Tensor], /, **inputs: Any) -> Any:
         counts = inputs["attention_mask"].sum(1).tolist()  # TRL may have masked a completion that was cut short.
         routes = [route[:count] for route, count in zip(islice(remaining, len(counts)), counts, strict=True)]
-        if self._measures:
+        # Checking and laying out millions of choices would keep the host busy.
+        routes = list(torch.cat(routes).to(inputs["input_ids"].device).split([len(route) for route in routes]))
+        if self._measures and not self.model.training:
             self._log_differing_choices(model, inputs, routes)
+        elif self._measures and self._measured_step != self.state.global_step:  # All ranks agree on this.
+            rows = slice(self.args.per_device_train_batch_size)
+            self._log_differing_choices(model, _first_rows(inputs, rows), routes[rows])
+            self._measured_step = self.state.global_step
         with replay_routing(self.model, routes):
             return model(**inputs)
 
@@ -152,6 +167,13 @@ class RoutingReplayMixin:
             counts += torch.stack([differs.sum(), (replayed >= 0).sum()]).to(counts)
         differing, total = self.accelerator.reduce(counts, "sum").tolist()
         self._metrics["train" if self.model.training else "eval"][DIFFERING_CHOICES].append(differing / max(total, 1))
+
+
+def _first_rows(inputs: dict[str, Any], rows: slice) -> dict[str, Any]:
+    """Return the inputs of these `rows`. Only a pass that joins micro-batches has more, and that is plain text."""
+    if len(inputs["input_ids"]) <= rows.stop:
+        return inputs
+    return {name: value[rows] if isinstance(value, Tensor) else value for name, value in inputs.items()}
 
 
 def _route_of(tokens: list[int], first: _Turn, later: Sequence[_Turn]) -> Tensor:

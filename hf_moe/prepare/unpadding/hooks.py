@@ -55,6 +55,12 @@ def drops_padding(model: nn.Module) -> bool:
     return _unpadder_of(model) is not None and attention_obstacle(text_tower(model)) is None
 
 
+def skips_padding(model: nn.Module) -> bool:
+    """Return whether `model` runs its batches as rows, and the user has not asked it to keep their padding."""
+    unpadder = _unpadder_of(model)
+    return unpadder is not None and unpadder.reader.is_allowed and drops_padding(model)
+
+
 def watch_labels(model: nn.Module) -> None:
     """Let the backbone inside `model` see the labels with which `model` is called.
 

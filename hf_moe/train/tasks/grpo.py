@@ -14,9 +14,14 @@ from hf_moe.data.formats.prompts import Prompts, decode
 from hf_moe.data.prepare import Data
 from hf_moe.prepare.replay import RoutingReplayMixin
 from hf_moe.prepare.replay.grpo import DIFFERING_CHOICES
+from hf_moe.prepare.rollouts import JoinedLoss, joining_obstacle
+from hf_moe.storage.loading import read_config
+from hf_moe.train.model.planning import ModelPlan
+from hf_moe.train.passes import JoinedPasses
+from hf_moe.train.passes.trainer import TrainingStep
 from hf_moe.train.tasks import on_trl
 from hf_moe.train.tasks.reward_functions import find_reward
-from hf_moe.train.tasks.task import Column, Rollouts, Setup, Task
+from hf_moe.train.tasks.task import Column, FrozenModel, Rollouts, Setup, Task
 
 _OTHER_GENERATORS = [
     field.name for field in fields(trl.GRPOConfig) if "vllm" in field.name or "transformers_" in field.name
@@ -72,6 +77,28 @@ class GRPOTrainer(GRPOInRun, RoutingReplayMixin, trl.GRPOTrainer):
             return super().evaluate(*arguments, **options)
 
 
+class JoinedRollouts(JoinedPasses):
+    """`JoinedPasses` for micro-batches that exist only once TRL's step has generated them. `JoinedLoss` joins them."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        if self._pass_size.most_tokens is not None:
+            self.compute_loss = JoinedLoss(self, is_own_limit=True)  # type: ignore[method-assign]
+
+    @staticmethod
+    def obstacle(plan: ModelPlan, arguments: Any) -> str | None:
+        """Return why a run must take each micro-batch alone, as a clause for the console, or None."""
+        return joining_obstacle(arguments)
+
+    def _step_at_the_last_micro_batch(self, step: TrainingStep, *arguments: Any, **options: Any) -> torch.Tensor:
+        return step(*arguments, **options)
+
+
+def _reward_model(arguments: GRPOArguments) -> FrozenModel | None:
+    name = arguments.reward_model_name_or_path
+    return None if name is None else FrozenModel("reward model", read_config(name))
+
+
 def _defaults(chosen: Mapping[str, Any]) -> dict[str, Any]:
     """Evaluate in whole groups, as many at once as an update takes, and judge checkpoints by their reward."""
     group = max(chosen.get("num_generations_eval") or chosen.get("num_generations", GRPOArguments.num_generations), 1)
@@ -117,5 +144,8 @@ TASK = Task(
         "log_completions_hub_repo",
     ),
     check=_check,
+    joined_passes=JoinedRollouts,
+    has_reference=lambda arguments: arguments.beta != 0,
+    frozen_model=_reward_model,
     rollouts=lambda arguments: Rollouts(arguments.num_generations, arguments.max_completion_length),
 )
