@@ -12,19 +12,22 @@ import torch
 from accelerate import PartialState
 from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
-from hf_moe import quantize_experts
+from hf_moe import find_moe, quantize_experts
 from hf_moe.cli import main
 from hf_moe.prepare.memory import GIB
 from hf_moe.prepare.offload import kept_layers, offloaded_parameters
+from hf_moe.storage.loading import empty_model
 from hf_moe.train import run
 from hf_moe.train.arguments import training_arguments
 from hf_moe.train.fitting import Machine, Sample
 from hf_moe.train.fitting.job import REFERENCE, TRAINED
+from hf_moe.train.fitting.sizes import ModelSizes
 from hf_moe.train.model.planning import plan_model
 from hf_moe.train.plan import plan_execution
 from hf_moe.train.recipes.recipe import read_recipe
-from tests.helpers import tiny_tokenizer
+from tests.helpers import random_ids, slow_but, tiny_tokenizer
 from tests.ranks import run_ranks
+from tests.stock_models import served_types, tiny_stock
 from tests.train.commands import IN_WORKSPACE, furnish_stock, interrupt, same_weights, train
 
 pytestmark = IN_WORKSPACE
@@ -180,3 +183,21 @@ def test_the_planned_peak_is_within_a_tenth_of_the_real_one(cap_gib, streams, ca
     print(shown, f"The real peak was {real:.2f} GiB.")
     assert ("stream from the host" in shown) == streams
     assert float(re.search(r"about ([\d.]+) GiB at the peak", shown)[1]) == pytest.approx(real, rel=0.1)
+
+
+@pytest.mark.parametrize("name", slow_but(served_types(), "gemma4_text", "nemotron_h"))
+def test_every_family_is_measured(name):
+    model = tiny_stock(name)
+    sizes = ModelSizes.of(empty_model(model.config))
+    assert sizes.nbytes == sum(weight.nbytes for weight in model.parameters())
+    assert sum(block.routed is not None for block in sizes.blocks) == len({site.block for site in find_moe(model)})
+    assert all(block.outputs or block.routed for block in sizes.blocks)
+
+
+@pytest.mark.parametrize("name", ["mixtral", "deepseek_v3", "gemma4_text", "nemotron_h"])
+def test_the_cache_is_as_large_as_counted(name):
+    model = tiny_stock(name)
+    cache = model(random_ids(rows=1, length=1), use_cache=True).past_key_values
+    tensors = [getattr(layer, part, None) for layer in cache.layers for part in ("keys", "values")]
+    cached = sum(tensor.numel() for tensor in tensors if tensor is not None)
+    assert sum(block.cached_values for block in ModelSizes.of(model).blocks) == cached > 0

@@ -215,7 +215,7 @@ def _generation(job: Job) -> int:
         return 0
     model, (rows, new_tokens), longest = job.trained, job.generation, job.lengths.longest_sequence
     capacity = max(256, -(-longest // 64) * 64)
-    cache = rows * capacity * model.cached_values * job.itemsize
+    cache = rows * capacity * sum(block.cached_values for block in model.blocks) * job.itemsize
     return cache + _without_gradients(job, model, rows * (longest - new_tokens))
 
 

@@ -17,6 +17,7 @@ from hf_moe.prepare.quantization.modules import expert_weights
 from hf_moe.prepare.sites import Site, base_model_of, find_moe
 
 _BYTES_OF_A_4_BIT_WEIGHT = 1 / 2 + 4 / 64  # bitsandbytes' NF4 has a float32 scale for 64 weights.
+_USUAL_HEAD_WIDTH = 64
 
 
 class Routed(NamedTuple):
@@ -47,12 +48,14 @@ class Block(NamedTuple):
         outputs: The summed widths of the outputs of its other linear layers.
         dense_weights: How many weights those layers have.
         nbytes: The bytes of all its weights.
+        cached_values: How many keys and values `generate` keeps of it for a token.
     """
 
     routed: Routed | None
     outputs: int
     dense_weights: int
     nbytes: int
+    cached_values: int
 
     @property
     def weights(self) -> int:
@@ -81,7 +84,6 @@ class ModelSizes:
         trained_bytes: Their bytes.
         trains_head: Whether its language head is among them.
         attention_heads: The number of query heads in a block.
-        cached_values: How many keys and values `generate` keeps for a token.
     """
 
     blocks: list[Block]
@@ -95,7 +97,6 @@ class ModelSizes:
     trained_bytes: int
     trains_head: bool
     attention_heads: int
-    cached_values: int
 
     @cached_property
     def kinds_of_block(self) -> Counter[Block]:
@@ -128,11 +129,11 @@ class ModelSizes:
                         outputs=sum(layer.nf if isinstance(layer, Conv1D) else layer.out_features for layer in linear),
                         dense_weights=sum(layer.weight.numel() for layer in linear),
                         nbytes=sum(stored[weight] for weight in block.parameters()),
+                        cached_values=_cached_values(block, config.hidden_size),
                     )
                 )
 
         trained, head = [weight for weight in stored if weight.requires_grad], model.get_output_embeddings()
-        heads = getattr(config, "num_attention_heads", None) or 0
         return cls(
             blocks=blocks,
             hidden=config.hidden_size,
@@ -144,8 +145,7 @@ class ModelSizes:
             trained_weights=sum(weight.numel() for weight in trained),
             trained_bytes=sum(weight.nbytes for weight in trained),
             trains_head=head is not None and head.weight.requires_grad,
-            attention_heads=heads,
-            cached_values=_cached_values(config, heads),
+            attention_heads=config.to_dict().get("num_attention_heads") or config.hidden_size // _USUAL_HEAD_WIDTH,
         )
 
 
@@ -159,10 +159,13 @@ def _linear_layers(block: nn.Module, site: Site | None) -> list[Any]:
     ]
 
 
-def _cached_values(config: Any, heads: int) -> int:
-    kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
-    layers = sum("attention" in kind and kind != "linear_attention" for kind in kinds)
-    if hasattr(config, "qk_nope_head_dim"):  # Transformers caches latent attention's keys and values expanded.
-        return layers * heads * (config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim)
-    width = getattr(config, "head_dim", None) or config.hidden_size // max(heads, 1)
-    return layers * 2 * (getattr(config, "num_key_value_heads", None) or heads) * width
+def _cached_values(block: nn.Module, hidden: int) -> int:
+    """Return how many keys and values the attention of `block` caches for a token. A recurrent layer caches none."""
+
+    def of_attention(attention: nn.Module) -> int:
+        widths = {name: getattr(layer, "out_features", 0) for name, layer in attention.named_children()}
+        if "k_proj" in widths:
+            return widths["k_proj"] + widths.get("v_proj", widths["k_proj"])
+        return widths.get("kv_a_proj_with_mqa", 2 * hidden)  # Latent attention's, or a bound for a fused projection.
+
+    return sum(of_attention(module) for module in block.modules() if hasattr(module, "is_causal"))
