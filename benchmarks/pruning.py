@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 from support.domains import read_domains
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_moe.surgery.pruning.calibration import calibrate
 from hf_moe.surgery.pruning.cost import measure_costs
@@ -19,6 +19,7 @@ from hf_moe.surgery.pruning.counts import Limits
 from hf_moe.surgery.pruning.criteria import CRITERIA, rank_experts
 from hf_moe.surgery.pruning.shrinking import Shrinkage
 
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 ROW_LENGTH, CALIBRATION_ROWS, TEST_ROWS = 512, 16, 4
 
 
@@ -27,18 +28,22 @@ def first_rows(tokenizer: PreTrainedTokenizerBase, text: str, count: int) -> tor
     return torch.tensor(tokenizer(text[: 16 * tokens]).input_ids[:tokens]).view(count, ROW_LENGTH)
 
 
+def load(name: str | Path) -> PreTrainedModel:
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, experts_implementation="eager")
+    return model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
+    parser.add_argument("--model", default=GRANITE)
     parser.add_argument("--domains", nargs="+", choices=["maths", "wiki", "plays", "code"], default=["maths", "wiki"])
     parser.add_argument("--criteria", nargs="+", choices=CRITERIA, default=CRITERIA)
     parser.add_argument("--keep", nargs="+", type=int, default=[24, 16])
     args = parser.parse_args()
 
     domains, tokenizer = read_domains(args.data), AutoTokenizer.from_pretrained(args.model)
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, experts_implementation="eager")
-    model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    model = load(args.model)
     limits = Limits.of(model)
     shrinkages = [Shrinkage(model, limits.count(keep)) for keep in args.keep]
     for domain in args.domains:

@@ -16,10 +16,10 @@ lora_modules_to_save: block_sparse_moe.router
 moe:
   load_balancing_coef: 0  # The experts were chosen for this data, and an even load is no goal.
 
-per_device_train_batch_size: 4
+per_device_train_batch_size: 1  # Little data goes furthest in many small updates. Raise it for millions of tokens.
 num_train_epochs: 1
-learning_rate: 2e-4
-router_learning_rate: 2e-5
+learning_rate: 5e-4
+router_learning_rate: 5e-5
 lr_scheduler_type: cosine
 warmup_steps: 0.05
 output_dir: runs/healed
