@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from hf_moe.nn import SigmoidRouter, TopKRouter
 from hf_moe.nn.routing import Tap, attach
+from hf_moe.prepare.offload import on_device
 from hf_moe.prepare.sites import Site, StockSite, base_model_of, padding_mask, require_moe
 from hf_moe.reports.measure import evaluating
 
@@ -28,6 +29,11 @@ NEXT_BEST = 8
 """The number of experts that a sampled token runs beyond its own."""
 LEAST_TOKENS_PER_EXPERT = 32
 """With fewer on average, chance alone moves an expert's count by more than a sixth."""
+BATCH_TOKENS = 4096
+"""A batch of this size keeps a GPU busy, and takes about 1 GiB in a model of width 2,048."""
+OFFLOADED_BATCH_TOKENS = 16_384
+"""Offloaded experts are copied once for each batch, so those should be longer."""
+_TOKENS_AT_ONCE = 1024  # whose candidates' outputs are held in float32
 
 
 class Sample(NamedTuple):
@@ -75,7 +81,7 @@ def calibrate(
             if not isinstance(batch, Mapping):
                 raise TypeError(f"batches must yield dicts such as {{'input_ids': ids}}, not a {type(batch).__name__}.")
             inputs = {name: value for name, value in batch.items() if name != "labels"}
-            inner.base_model(**on_device(inputs, inner.device) | {"use_cache": False})
+            inner.base_model(**to_device(inputs, inner.device) | {"use_cache": False})
     check_enough(recording.tokens, recording.sites)
     return recording.records()
 
@@ -107,7 +113,7 @@ class Recording(ExitStack):
         self._reservoir.begin(padding_mask(kwargs))
 
 
-def on_device(batch: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+def to_device(batch: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
     """Return `batch` with its tensors on `device`."""
     return {name: value.to(device) if isinstance(value, Tensor) else value for name, value in batch.items()}
 
@@ -171,6 +177,7 @@ class _Recorder:
         self._samples: list[Sample] = []  # one for each call of the layer in a pass
         self._preferences: Callable[[], tuple[Tensor, Tensor]]
         self._call: tuple[Tensor, ...]
+        self._loan = ExitStack()  # Offloaded weights are fetched once for both calls of the experts.
         self._routers = [site.router]
         if not isinstance(site, StockSite):  # An adapter may hold the router, or a trained copy of it.
             self._routers = [module for module in site.router.modules() if isinstance(module, TopKRouter)]
@@ -180,6 +187,7 @@ class _Recorder:
     def attach(self, stack: ExitStack) -> None:
         """Register the hooks, which last as long as `stack`."""
         experts = self.site.module.get_submodule("experts")
+        stack.push(self._loan)  # An error skips the hook that ends it.
         for router in self._routers:
             stack.enter_context(router.register_forward_pre_hook(self._before_router, with_kwargs=True))
         stack.enter_context(experts.register_forward_pre_hook(self._before_experts, with_kwargs=True))
@@ -201,6 +209,7 @@ class _Recorder:
 
     def _before_experts(self, _: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
         self._call = x, index, _ = (*args, *kwargs.values())
+        self._loan.enter_context(on_device(self.site.experts, x.device))
         return _one_expert_each(x, index), {}
 
     def _after_experts(self, experts: nn.Module, _: tuple, outputs: Tensor) -> Tensor:
@@ -211,21 +220,22 @@ class _Recorder:
         chosen = index.long().where((index >= 0) & (index < num_experts) & (weights != 0), num_experts)
 
         norms = weights.abs() * torch.linalg.vector_norm(outputs, dim=-1, dtype=torch.float32)
-        if self._totals is None:
-            self._totals = norms.new_zeros(3, num_experts + 1)
         counted = chosen.where(draw.is_real[:, None], num_experts).flatten()
-        self._totals.index_add_(1, counted, torch.stack([torch.ones_like(norms), norms, norms.square()]).flatten(1))
+        figures = torch.stack([torch.ones_like(norms), norms, norms.square()]).flatten(1)
+        # A batch is summed by itself, since one token's figures would round away beside the totals of millions.
+        totals = norms.new_zeros(3, num_experts + 1).index_add_(1, counted, figures)
+        self._totals = totals if self._totals is None else self._totals + totals
 
         if len(rows := draw.tokens):
             logits, ranking = (each[rows, :num_experts].float() for each in self._preferences())
             others = functional.pad(ranking, (0, 1)).scatter(1, chosen[rows], -torch.inf)[:, :-1]
             next_best = others.topk(min(NEXT_BEST, num_experts - self._top_k)).indices
-            every = outputs[rows].float()
+            theirs = outputs[rows, :0]
             if next_best.numel():
                 theirs = experts.forward(*_one_expert_each(x[rows], next_best)).unflatten(0, next_best.shape)
-                every = torch.cat([every, theirs.float()], dim=1)
-            candidates = torch.cat([chosen[rows], next_best], dim=1)
-            self._keep(Sample(candidates, _extend_weights(weights[rows], logits, candidates), every @ every.mT), draw)
+            candidates, gram = torch.cat([chosen[rows], next_best], dim=1), _gram(outputs[rows], theirs)
+            self._keep(Sample(candidates, _extend_weights(weights[rows], logits, candidates), gram), draw)
+        self._loan.close()
         del self._call, self._preferences
         return (weights.to(outputs.dtype)[:, None] @ outputs)[:, 0]
 
@@ -241,6 +251,12 @@ class _Recorder:
 def _one_expert_each(x: Tensor, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return the arguments for which experts give each assignment's own output, unweighted, in a row of its own."""
     return x.repeat_interleave(index.shape[1], 0), index.reshape(-1, 1), x.new_ones(index.numel(), 1)
+
+
+def _gram(own: Tensor, next_best: Tensor) -> Tensor:
+    """Return the products (S, C, C) of the outputs of the tokens' `own` experts (S, k, H) and of their `next_best`."""
+    pieces = zip(own.split(_TOKENS_AT_ONCE), next_best.split(_TOKENS_AT_ONCE), strict=True)
+    return torch.cat([every @ every.mT for every in (torch.cat(piece, dim=1).float() for piece in pieces)])
 
 
 def _preferences(site: Site, router: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from hf_moe.compat.trainer import IGNORE_INDEX
 from hf_moe.reports.measure import evaluating
-from hf_moe.surgery.pruning.calibration import on_device
+from hf_moe.surgery.pruning.calibration import to_device
 from hf_moe.surgery.pruning.shrinking import Kept, Shrinkage
 
 _TOKENS_AT_ONCE = 256  # whose probabilities are held in float32
@@ -29,7 +29,7 @@ def measure_costs(
     totals, tokens = torch.zeros(1 + len(trials), 2, dtype=torch.float64), 0
     with evaluating(model):
         for batch in batches:
-            inputs: dict[str, Any] = on_device(batch, model.device) | {"use_cache": False}
+            inputs: dict[str, Any] = to_device(batch, model.device) | {"use_cache": False}
             if getattr(model.config.get_text_config(), "output_router_logits", False):
                 inputs["output_router_logits"] = False  # The balance loss would expect all experts.
             labels = inputs.pop("labels")[:, 1:]

@@ -17,15 +17,14 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from hf_moe.nn import TopKRouter
 from hf_moe.prepare.compiling import is_compiled
-from hf_moe.prepare.sites import base_model_of, find_moe, require_moe
+from hf_moe.prepare.offload import on_device
+from hf_moe.prepare.sites import Site, base_model_of, find_moe, require_moe
 from hf_moe.surgery.pruning.counts import set_count
 
 Kept = Mapping[str, Sequence[int]]
 """The experts that stay, in rising order, by the name of their MoE layer."""
-_SCALES = (
-    "_scales",
-    "_scale_inv",
-)  # The scales of a quantized weight stand beside it, under its name and one of these.
+_SCALES = ("_scales", "_scale_inv")
+"""The scales of a quantized weight stand beside it, under its name and one of these."""
 
 
 class ExpertAxis(NamedTuple):
@@ -83,29 +82,29 @@ class Shrinkage:
             observer.forget()
             for site, fresh in zip(observer.sites, find_moe(model.base_model), strict=True):
                 vars(site).update(vars(fresh))
+        for site in find_moe(model):  # The first loan pins any offloaded experts anew, and frees the dropped ones.
+            with on_device(site.experts, model.device):
+                pass
 
     @contextmanager
     def tried(self, model: PreTrainedModel, kept: Kept) -> Iterator[None]:
         """Have `model` compute inside the block as if it had only the `kept` experts.
 
         Each MoE layer is pruned as it is called and restored as it returns, so only one layer's experts exist twice.
+        Offloaded experts are pruned once they have reached the model's device.
         """
-        originals: list[_Assignment] = []
+        restoring = ExitStack()
 
-        def prune(layer: str, *_: Any) -> None:
-            for module, name, value in self._assignments(model, layer, kept):
-                originals.append(_Assignment(module, name, getattr(module, name)))
+        def prune(site: Site, *_: Any) -> None:
+            restoring.enter_context(on_device(site.experts, model.device))
+            for module, name, value in self._assignments(model, site.name, kept):
+                restoring.callback(setattr, module, name, getattr(module, name))
                 setattr(module, name, value)
 
-        def restore(*_: Any) -> None:
-            while originals:
-                setattr(*originals.pop())
-
-        with ExitStack() as stack:
-            stack.callback(restore)  # An error skips the hook.
+        with restoring, ExitStack() as hooks:  # An error skips the hook that restores a layer.
             for site in find_moe(model):
-                stack.enter_context(site.module.register_forward_pre_hook(partial(prune, site.name)))
-                stack.enter_context(site.module.register_forward_hook(restore))
+                hooks.enter_context(site.module.register_forward_pre_hook(partial(prune, site)))
+                hooks.enter_context(site.module.register_forward_hook(lambda *_: restoring.close()))
             yield
 
     def _assignments(self, model: PreTrainedModel, path: str, kept: Kept) -> Iterator[_Assignment]:
@@ -136,10 +135,10 @@ def check_shrinkable(model: nn.Module) -> PreTrainedModel:
         weights = list(site.module.parameters())
         if site.exchange is not None or any(isinstance(weight, DTensor) for weight in weights):
             raise ValueError(f"{site.name} is sharded. Prune the model in one process, before it is sharded.")
-        if "weight_owner" in vars(site.experts) or any(weight.is_meta for weight in weights):
+        if any(weight.is_meta for weight in weights):
             raise ValueError(
-                f"{site.name} is offloaded, and pruning needs the model in memory. Use more GPUs, quantize its "
-                "experts, or run on the CPU."
+                f"The device_map has offloaded {site.name}, whose experts then cannot be taken out. Load the model "
+                "with hf_moe.load_moe(..., offload_experts=True)."
             )
     return inner
 

@@ -73,10 +73,10 @@ class PrunedCheckpoint:
                 writer.write(key, checkpoint.read(origin.key).index_select(origin.axis, torch.tensor(origin.entries)))
         writer.finish()
         write_index(folder, writer.checkpoint)
-        self._check(StoredModel.open(folder, None, empty_model(read_config(folder))))
         if stub := find_file(name, f"{STUB_NAME}.py", revision):
             shutil.copyfile(stub, folder / f"{STUB_NAME}.py")
-        carry_files(name, revision, folder)
+        carry_files(name, revision, folder)  # One of these may state the format, which the check needs.
+        self._check(StoredModel.open(folder, None, empty_model(read_config(folder))))
 
     def _of_parameter(self, conversion: Conversion, axis: ExpertAxis) -> _Origins:
         """Plan the weights that hold one of the model's parameters."""
