@@ -5,7 +5,9 @@ experts, and what it makes of those is copied into the layer's final tensors. So
 not hold, and needs little memory beyond its share, on the GPU and on the host.
 """
 
+import ctypes
 import math
+import platform
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -123,6 +125,8 @@ def _read_model(loader: Loader, placement: Placement, new_format: str | None) ->
     for layer, share, sources in tqdm(divisible, desc="Loading experts"):
         at_once = max(1, int(part_bytes * layer.size.num_experts / layer.plain_bytes))
         _read_layer(loader, layer, sources, share, at_once)
+        if platform.libc_ver()[0] == "glibc":  # It keeps the memory of freed parts, and yet seldom reuses it.
+            ctypes.CDLL(None).malloc_trim(0)
     return report
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from hf_moe import ExpertQuantizationConfig, find_moe, load_moe, load_packed
 from hf_moe.compat.loader import Loader
 from hf_moe.prepare import placement
-from hf_moe.prepare.offload import host_memory, offloadable_parameters, offloaded_parameters
+from hf_moe.prepare.offload import host_memory, loading, offloadable_parameters, offloaded_parameters
 from hf_moe.prepare.quantization import quantized_format
 from tests.helpers import random_ids, slow_but
 from tests.prepare.checkpoints import KINDS, write_checkpoint
@@ -59,7 +60,7 @@ def test_every_kind_of_checkpoint_loads_an_expert_at_a_time(kind, device, parts,
 @pytest.mark.parametrize("name", served_types())
 def test_every_family_is_read_by_expert(name, parts, tmp_path):
     tiny_stock(name).save_pretrained(tmp_path)
-    model = load_moe(tmp_path, offload_experts=True)
+    model = load_moe(tmp_path, offload_experts=True, device_map="cpu")
     assert len(parts) == sum(site.num_experts for site in find_moe(model))
     assert_same_model(model, load_moe(tmp_path))
 
@@ -79,9 +80,23 @@ def test_load_packed_rounds_to_another_format_as_it_reads(device, parts, tmp_pat
     assert len(parts) == 2 * 8
 
 
+def test_no_mapping_of_a_file_outlives_the_experts_that_were_read_through_it(parts, monkeypatch, tmp_path):
+    """The pages of a mapping count as the process's memory. One holds the other weights, and one the last part."""
+    mappings, load_rows = [], Loader.load_rows
+
+    def count_and_load(*arguments):
+        mappings.append(Path("/proc/self/maps").read_text().count(str(tmp_path)))
+        load_rows(*arguments)
+
+    monkeypatch.setattr(Loader, "load_rows", count_and_load)
+    build("gpt_oss").save_pretrained(tmp_path)
+    load_moe(tmp_path, offload_experts=True, device_map="cpu")
+    assert len(mappings) == 8 and set(mappings) <= {1, 2}
+
+
 def test_the_text_model_of_a_vision_checkpoint(parts, tmp_path):
     tiny_vision_model("qwen3_5_moe", moe_intermediate_size=32).save_pretrained(tmp_path)
-    options = {"format": "fp8", "auto_class": AutoModelForCausalLM}
+    options = {"format": "fp8", "auto_class": AutoModelForCausalLM, "device_map": "cpu"}
     assert_same_model(load_packed(tmp_path, offload_experts=True, **options), load_packed(tmp_path, **options))
     assert parts
 
@@ -89,11 +104,25 @@ def test_the_text_model_of_a_vision_checkpoint(parts, tmp_path):
 def test_a_pickled_checkpoint_and_one_that_is_not_mapped(parts, tmp_path):
     build("qwen3_moe").save_pretrained(tmp_path)
     expected = copy.deepcopy(load_moe(tmp_path))
-    assert_same_model(load_moe(tmp_path, offload_experts=True, disable_mmap=True), expected)
+    assert_same_model(load_moe(tmp_path, offload_experts=True, device_map="cpu", disable_mmap=True), expected)
     torch.save(load_file(tmp_path / "model.safetensors"), tmp_path / "pytorch_model.bin")
     (tmp_path / "model.safetensors").unlink()
-    assert_same_model(load_moe(tmp_path, offload_experts=True), expected)
+    assert_same_model(load_moe(tmp_path, offload_experts=True, device_map="cpu"), expected)
     assert len(parts) == 2 * 8
+
+
+@pytest.mark.gpu
+def test_kept_layers_go_straight_to_the_gpu(monkeypatch, tmp_path):
+    pinned, pinned_empty = [], loading.pinned_empty
+    monkeypatch.setattr(loading, "pinned_empty", lambda *a, **k: pinned.append(pinned_empty(*a, **k)) or pinned[-1])
+    options = write_checkpoint("saved quantized", tmp_path)
+    resident = load_moe(tmp_path, device_map="cuda", **options)
+    layer = sum(weight.nbytes for weight in find_moe(resident)[0].experts.parameters())
+    model = load_moe(tmp_path, offload_experts=True, keep_gib=layer / GIB, **options)
+    kept, streamed = ({weight.device.type for weight in site.experts.parameters()} for site in find_moe(model))
+    assert (kept, streamed) == ({"cuda"}, {"cpu"})
+    assert {weight.data_ptr() for weight in offloaded_parameters(model).values()} == {t.data_ptr() for t in pinned}
+    assert_same_model(model, resident)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -70,7 +70,7 @@ def _converted(name: str, plan: ModelPlan, options: dict[str, Any], sharding: di
     model = loading.load_weights(name, plan.config, plan.auto_class, **options)
     if plan.revision:
         model.config.base_model_revision = plan.revision
-    freeze_non_text_encoders(model)
+    freeze_non_text_encoders(model, but_vision=plan.trains_vision)
     return convert_to_moe(model, plan.conversion, **sharding)
 
 
