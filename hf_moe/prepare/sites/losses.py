@@ -93,8 +93,8 @@ def joining_obstacle(sites: Sequence[Site], balance: str) -> str | None:
     if len({site.num_experts for site in sites}) > 1:
         return "its layers differ in their number of experts"
     for site in sites:
-        if isinstance(site.module, MoELayer) and type(site.router) is not TopKRouter:
-            return f"{type(site.router).__name__} takes its losses over a whole pass"
+        if isinstance(site.module, MoELayer) and (kind := type(site.module.active_router)) is not TopKRouter:
+            return f"{kind.__name__} takes its losses over a whole pass"
     return None
 
 

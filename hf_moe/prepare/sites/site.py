@@ -173,11 +173,12 @@ class LayerSite(Site):
 
     @property
     def top_k(self) -> int | None:
-        return getattr(self.router, "top_k", None)
+        return getattr(self.module.active_router, "top_k", None)
 
     @property
     def num_choices(self) -> int:
-        may_lose_a_draw = isinstance(self.router, GShardRouter) and self.router.second_expert == "random"
+        router = self.module.active_router
+        may_lose_a_draw = isinstance(router, GShardRouter) and router.second_expert == "random"
         return 2 * self.num_experts if may_lose_a_draw else self.num_experts
 
     @property
@@ -198,26 +199,26 @@ class LayerSite(Site):
         return super().exchange or self.module.exchange
 
     def obstacle_to_replay(self) -> str | None:
-        kind = type(self.router)
+        kind = type(self.module.active_router)
         # A subclass that overrides one of these two methods makes its own choice, which no tap reaches.
-        if isinstance(self.router, TopKRouter) and all(
+        if isinstance(self.module.active_router, TopKRouter) and all(
             getattr(kind, method).__module__.startswith("hf_moe.") for method in ("forward", "choose")
         ):
             return None
         return f"{kind.__name__} has no formula for the weight of an expert that it did not choose"
 
     def blank(self, tokens: int, device: torch.device) -> Tensor | None:
-        return super().blank(tokens, device) if isinstance(self.router, TopKRouter) else None
+        return super().blank(tokens, device) if isinstance(self.module.active_router, TopKRouter) else None
 
     def open(self, mask: Tensor | None, forced: Tensor | None) -> None:
         tap = Tap(mask, forced)
         attach(self.module, tap)
-        attach(self.router, tap)
+        attach(self.module.active_router, tap)
 
     def close(self) -> Observed:
         tap = self.module._tap
         attach(self.module, None)
-        attach(self.router, None)
+        attach(self.module.active_router, None)
         return Observed() if tap is None or tap.routing is None else Observed(*tap.routing, tap.logits, tap.choices)
 
     def record(self, observed: Observed, mask: Tensor | None) -> Call:

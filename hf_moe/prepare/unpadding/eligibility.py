@@ -55,7 +55,8 @@ def _structural_obstacles(decoder: PreTrainedModel) -> Iterator[str]:
     if any(map(_depends_on_length, decoder.modules())):
         yield "its rotary embedding depends on the longest example of a batch"
     for site in find_moe(decoder):
-        if getattr(site.router, "capacity_factor", None) or getattr(site.router, "eval_capacity_factor", None):
+        router = getattr(site.module, "active_router", site.router)
+        if getattr(router, "capacity_factor", None) or getattr(router, "eval_capacity_factor", None):
             yield "its experts have a capacity for each batch"
 
 
