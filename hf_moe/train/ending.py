@@ -28,9 +28,9 @@ def show_answer(model: Any, data: Data) -> str:
     """Return one held-out prompt, with the start of the answer that `model` gives and of the one in the data."""
     prompt_ids, expected_ids = data.held_out_example()
     length = min(2 * len(expected_ids), _MOST_NEW_TOKENS) or _MOST_NEW_TOKENS
-    prompt = decode(data.tokenizer, prompt_ids)
+    prompt = data.abridge(decode(data.tokenizer, prompt_ids))
     try:
-        answered = answer(model, data.tokenizer, prompt_ids, length)
+        answered = answer(model, data.tokenizer, prompt_ids, length, **data.held_out_example_inputs())
     except Exception as error:  # the model is saved by now, so the run has succeeded whatever `generate` raises
         return f"The model could not answer a held-out prompt: {error!r}"
     parts = {

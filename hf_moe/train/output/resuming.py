@@ -31,7 +31,7 @@ CIRCUMSTANCES = {
     "gradient_checkpointing_kwargs",
 }
 # What a checkpoint's own state would override, and so cannot change.
-_FIXED = {"task", "seed", "optim", "optim_args", "optim_target_modules", "use_peft", "use_rslora"}
+_FIXED = {"task", "seed", "optim", "optim_args", "optim_target_modules", "use_peft", "use_rslora", "train_vision_tower"}
 _FIXED |= {"lora_r", "lora_alpha", "lora_target_modules", "lora_target_parameters", "lora_modules_to_save"}
 # These schedules keep their rate in their state. The others are a function of the step, and take new settings.
 _STATEFUL_SCHEDULES = {"reduce_lr_on_plateau", "greedy"}

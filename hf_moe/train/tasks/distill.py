@@ -33,7 +33,9 @@ class DistillArguments(TrainingArguments):
 
     teacher_model_name_or_path: str | None = None
     teacher_model_revision: str | None = None
-    teacher_expert_quantization: Literal["nf4", "mxfp4", "fp8"] | None = None
+    teacher_expert_quantization: Literal["nf4", "mxfp4", "nvfp4", "int4", "int4_g128", "fp8", "fp8_channel"] | None = (
+        None
+    )
     beta: float = 0.5
 
     def __post_init__(self) -> None:
@@ -85,11 +87,15 @@ def _teachers_config(arguments: DistillArguments) -> PreTrainedConfig:
     return find_base(*place).config if is_adapter(*place) else loading.read_config(*place)
 
 
+def _is_moe(config: PreTrainedConfig) -> bool:
+    return bool(find_moe(loading.empty_model(config)))
+
+
 def _check(arguments: DistillArguments, data: Data, config: PreTrainedConfig) -> None:
     name, teachers = str(arguments.teacher_model_name_or_path), _teachers_config(arguments)
     if arguments.n_gpu > 1:
         raise ValueError("--task distill cannot use DataParallel. Start it with `accelerate launch`, or on one GPU.")
-    if arguments.teacher_expert_quantization and not find_moe(loading.empty_model(teachers)):
+    if arguments.teacher_expert_quantization and not _is_moe(teachers):
         raise ValueError(f"teacher_expert_quantization has no effect, since {name} is dense. Remove it.")
     if arguments.teacher_expert_quantization and hasattr(teachers, "quantization_config"):
         raise ValueError(f"teacher_expert_quantization has no effect, since {name} is quantized already. Remove it.")
@@ -108,8 +114,8 @@ def _check(arguments: DistillArguments, data: Data, config: PreTrainedConfig) ->
 
 
 def _describe_teacher(arguments: DistillArguments) -> FrozenModel:
-    config = _teachers_config(arguments)
-    return FrozenModel("teacher", config, expert_format=arguments.teacher_expert_quantization)
+    config, format = _teachers_config(arguments), arguments.teacher_expert_quantization
+    return FrozenModel("teacher", config, expert_format=format, can_be_offloaded=_is_moe(config))
 
 
 def _load_teacher(setup: Setup) -> nn.Module:
@@ -122,7 +128,9 @@ def _load_teacher(setup: Setup) -> nn.Module:
         options["dtype"] = torch.float32
     if arguments.teacher_expert_quantization:
         options["quantization_config"] = ExpertQuantizationConfig(arguments.teacher_expert_quantization)
-    if find_moe(loading.empty_model(config)):
+    if setup.frozen_keep_gib is not None:
+        options |= {"offload_experts": True, "keep_gib": setup.frozen_keep_gib}
+    if _is_moe(config):
         teacher = load_moe(name, **options)
     elif is_adapter(name, arguments.teacher_model_revision):
         raise ValueError(f"The teacher {name} is an adapter on a dense model. Merge it into that, and name the result.")
@@ -144,5 +152,6 @@ TASK = Task(
     results={"eval_loss": "divergence"},
     refused_keys=("label_smoothing_factor",),
     check=_check,
+    reads_pictures=True,
     frozen_model=_describe_teacher,
 )

@@ -23,7 +23,7 @@ TOLERANCE = 0.15
 def workspace(tmp_path, monkeypatch):
     """The working directory, with a model whose widths the kernels take, an adapter on it, and each task's data."""
     monkeypatch.chdir(tmp_path)
-    runs.furnish(hidden_size=128, moe_intermediate_size=128, head_dim=64, initializer_range=0.05)
+    runs.furnish(hidden_size=128, moe_intermediate_size=128, head_dim=64, num_hidden_layers=4, initializer_range=0.05)
     AutoModelForCausalLM.from_pretrained("moe", dtype=torch.bfloat16).save_pretrained("moe")
     runs.save_adapter("earlier", "nf4")
 
@@ -48,12 +48,27 @@ def assert_learns_as_the_pytorch_path(task, *flags, start, **settings):
     assert error < TOLERANCE
 
 
+def assert_same_change(folder, other):
+    """Compare two runs on the same kernels, which may still add some terms in another order."""
+    start = adapter_in("earlier")
+    first, second = ({key: adapter_in(each)[key] for key in start} for each in (folder, other))
+    assert error_of_change(first, second, start) < 0.05
+
+
 @pytest.mark.parametrize("task", TASK_NAMES)
 def test_a_task_goes_on_from_an_adapter_on_our_kernels(task):
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
         train(task)
     assert_learns_as_the_pytorch_path(task, start=adapter_in("earlier"))
     assert any(event.key.startswith(("hf_moe_sm90", "hf_moe_sm80")) for event in trace.key_averages())
+
+
+@pytest.mark.parametrize("task", TASK_NAMES)
+def test_a_task_learns_the_same_on_offloaded_experts(task):
+    teacher = {"teacher_model_name_or_path": "moe"} if task == "distill" else {}
+    train(task, **teacher, max_steps=2, output_dir="resident")
+    train(task, **teacher, max_steps=2, offload_experts=True)
+    assert_same_change("out", "resident")
 
 
 def test_compiled_dpo_with_a_new_adapter_starts_at_its_reference():
@@ -70,4 +85,4 @@ def test_an_interrupted_run_ends_where_an_unbroken_one_does(task, monkeypatch):
     train(task, output_dir="unbroken")
     interrupt(monkeypatch, task, at_step=2, command=train)
     train(task)
-    assert error_of_change(adapter_in("out"), adapter_in("unbroken"), adapter_in("earlier")) < 0.05
+    assert_same_change("out", "unbroken")
