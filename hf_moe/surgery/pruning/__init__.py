@@ -5,6 +5,7 @@ calibration.py  runs the model on the data, and records what its experts compute
 criteria.py     turns that record into the order in which each layer's experts are dropped
 shrinking.py    takes experts out of a model in memory, for good or for a trial
 cost.py         measures the loss and the KL divergence of such trials
+placement.py    says whether a model fits the GPUs for all this, or must be offloaded
 writing.py      copies a checkpoint without the dropped experts
 advice.py       gives the routing report its figures on pruning
 """
@@ -31,7 +32,7 @@ def prune_experts(
     `save_pretrained` writes an ordinary checkpoint. After an error the model is unchanged.
 
     Args:
-        model: One of Transformers' MoE models or a converted one, without an adapter.
+        model: One of Transformers' MoE models or a converted one, without an adapter. It may be offloaded.
         batches: Dicts of the model's inputs, with text like that which the pruned model will serve. Every token counts
             that the `attention_mask` does not hide.
         keep: A number of experts, or a fraction of them such as 0.5.

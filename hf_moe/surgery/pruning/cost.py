@@ -12,6 +12,8 @@ from hf_moe.reports.measure import evaluating
 from hf_moe.surgery.pruning.calibration import to_device
 from hf_moe.surgery.pruning.shrinking import Kept, Shrinkage
 
+MEASURED_TOKENS = 2048
+"""The size of a batch, whose logits are held for the original and for one trial."""
 _TOKENS_AT_ONCE = 256  # whose probabilities are held in float32
 
 

@@ -4,16 +4,19 @@ import copy
 
 import pytest
 import torch
+from transformers import Qwen3MoeConfig
 
 from hf_moe import find_moe, load_moe, offload_experts, prepare_moe, prune_experts, quantize_experts
+from hf_moe.prepare import memory
 from hf_moe.prepare.offload import offloaded_parameters
 from hf_moe.prepare.offload.stream import ExpertStream
 from hf_moe.surgery.pruning.calibration import calibrate
 from hf_moe.surgery.pruning.cost import measure_costs
 from hf_moe.surgery.pruning.criteria import output_error, rank_experts
+from hf_moe.surgery.pruning.placement import placement_options
 from hf_moe.surgery.pruning.shrinking import Shrinkage
 from tests.helpers import random_ids, relative_error
-from tests.surgery.pruning.models import BATCHES, logits, save, stock
+from tests.surgery.pruning.models import BATCHES, logits, prune, save, stock
 
 WIDE = {"hidden_size": 64, "intermediate_size": 64, "moe_intermediate_size": 128, "num_hidden_layers": 3}
 LABELLED = [batch | {"labels": batch["input_ids"]} for batch in BATCHES]
@@ -54,6 +57,30 @@ def test_calibration_fetches_a_layer_once_for_each_batch_and_gives_it_back_after
     with find_moe(model)[1].experts.register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
         prune_experts(model, BATCHES, 6)
     assert len(offloaded_parameters(model)) == 6 and torch.equal(logits(model), before)
+
+
+def test_experts_are_offloaded_only_where_the_gpus_lack_room():
+    qwen3_30b = Qwen3MoeConfig(num_hidden_layers=48, head_dim=128, dtype=torch.bfloat16)
+
+    def options(format, *gib):
+        return placement_options(qwen3_30b, None, format, [each * memory.GIB for each in gib])
+
+    assert options("nf4", 22) == options(None, 78, 78) == {"device_map": 0}
+    assert options(None, 39, 39) == {"device_map": "auto"}
+    # Its weights are 2.9 GiB, and 54 of experts. A layer of those is 1.1 GiB, and the sample is 1.8.
+    assert options(None, 22, 22) == {"device_map": 0, "offload_experts": True, "keep_gib": pytest.approx(11, abs=0.5)}
+    assert options("nf4", 8)["keep_gib"] == 0
+
+
+@pytest.mark.gpu
+def test_the_command_offloads_a_model_that_does_not_fit(tmp_path, monkeypatch, capsys):
+    model = stock(**WIDE).bfloat16()
+    _, resident = prune(save(model, tmp_path / "roomy/model"), "--keep", 6, "--expert_quantization", "nf4")
+    assert "stream from the host" not in (printed := capsys.readouterr().out)
+    monkeypatch.setattr(memory, "free_bytes", lambda _: 2**20)
+    _, offloaded = prune(save(model, tmp_path / "short/model"), "--keep", 6, "--expert_quantization", "nf4")
+    notice, *lines = capsys.readouterr().out.splitlines()
+    assert "stream from the host" in notice and offloaded == resident and lines[:5] == printed.splitlines()[:5]
 
 
 @pytest.mark.gpu

@@ -12,9 +12,11 @@ from transformers import AutoModelForCausalLM
 
 from hf_moe import dequantize_experts, find_moe, load_moe, prepare_moe, prune_experts, quantize_experts
 from hf_moe.cli import main
+from hf_moe.surgery.pruning import calibration
 from hf_moe.surgery.pruning.calibration import calibrate
 from hf_moe.surgery.pruning.criteria import CRITERIA, rank_experts
 from tests.helpers import perturb, random_ids, relative_error, slow_but, tiny_model, tiny_moe, tiny_tokenizer
+from tests.picture_models import processor_of, save_model, write_chats
 from tests.prepare.quantization.publishing import as_gpt_oss, publish_model, write
 from tests.stock_vision_models import tiny_vision_model
 from tests.surgery.pruning.models import BATCHES, EXPERTS, barred_logits, logits, prune, save, stock, write_text
@@ -156,9 +158,35 @@ def test_the_printed_command_heals_the_model(tmp_path, capsys, name):
     healed, pruned = load_moe(f"{out}-healed"), load_moe(out)
     first, *_, last = (entry["eval_loss"] for entry in healed.log_history if "eval_loss" in entry)
     assert last < first == pytest.approx(float(table(printed)[4][-1]), abs=1e-4)
-    assert torch.equal(*(find_moe(each)[0].router.weight for each in (healed, pruned))) == (name == "converted")
+    assert not torch.equal(*(find_moe(each)[0].router.weight for each in (healed, pruned)))
     main(["export", f"{out}-healed", str(tmp_path / "merged")])
     assert relative_error(logits(load_moe(tmp_path / "merged")), logits(healed)) < 1e-4
+
+
+def test_experts_that_are_quantized_for_the_calibration_are_written_as_they_were(tmp_path, capsys):
+    model = stock(**WIDE)
+    out, kept = prune(save(model, tmp_path / "model"), "--keep", 6, "--expert_quantization", "nf4")
+    assert "--expert_quantization nf4 --teacher_expert_quantization nf4" in capsys.readouterr().out
+    assert relative_error(logits(AutoModelForCausalLM.from_pretrained(out)), barred_logits(model, kept)) < 1e-5
+    with pytest.raises(SystemExit, match="is quantized already"):
+        prune(save(quantize_experts(model, "nf4"), tmp_path / "4/model"), "--keep", 6, "--expert_quantization", "fp8")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_vl_moe", "gemma4"])
+def test_pictures_are_calibrated_on(tmp_path, monkeypatch, family):
+    monkeypatch.chdir(tmp_path)
+    model, routed, calibrate = save_model(family), [], calibration.calibrate
+    write_chats(count=30)
+    monkeypatch.setattr(calibration, "calibrate", lambda model, batches: calibrate(model, map(noted, batches)))
+
+    def noted(batch):
+        routed.append("pixel_values" in batch)
+        return batch
+
+    main(["prune", "moe", "data/chats.jsonl", "pruned", "--keep", "3", "--check", "data/chats.jsonl"])
+    assert routed and all(routed) and processor_of("pruned").image_processor is not None
+    assert {site.num_experts for site in find_moe(type(model).from_pretrained("pruned"))} == {3}
 
 
 @pytest.mark.slow
