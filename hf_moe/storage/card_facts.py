@@ -16,6 +16,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 from transformers.utils import ADAPTER_CONFIG_NAME, has_file
 
+from hf_moe.compat.classifiers import AddedClassifier
 from hf_moe.config import MoEConfig
 from hf_moe.prepare.lora.base_identity import is_hub_id
 from hf_moe.prepare.sites import base_model_of
@@ -59,6 +60,7 @@ def describe(model: Any, folder: Path, dataset: str | None = None, tags: Sequenc
     base = getattr(model.config, "base_model_name_or_path", None) if converted and not adapter else model.name_or_path
     base = base if base and Path(base).resolve() != folder.resolve() else None
     load, load_source = _load(model, measure=converted and not adapter)
+    needs_hf_moe = converted or _quantized_by_hf_moe(model.config) or isinstance(model, AddedClassifier)
     has_tokenizer = any(files_matching(folder, TOKENIZER_FILES))
     return Card(
         name=folder.name if folder.is_absolute() else folder.as_posix(),
@@ -68,7 +70,7 @@ def describe(model: Any, folder: Path, dataset: str | None = None, tags: Sequenc
         settings=_settings(model.moe_config) if converted else {},
         converted=converted,
         adapter=adapter,
-        stock_class=None if converted or _quantized_by_hf_moe(model.config) else type(model).__name__,
+        stock_class=None if needs_hf_moe else type(model).__name__,
         has_tokenizer=has_tokenizer,
         chats=_chats(folder) or (not has_tokenizer and is_hub_id(base) and _chats(base)),
         tags=list(dict.fromkeys([*(model.model_tags or ()), "moe", *tags])),
