@@ -4,6 +4,7 @@ Importing this package registers its models with Transformers' Auto classes. The
 """
 
 from hf_moe import functional
+from hf_moe.compat import classifiers  # noqa: F401 (gives every stock MoE a sequence classifier)
 from hf_moe.config import MoEConfig
 from hf_moe.kernels import set_kernel_cache, use_kernels
 from hf_moe.nn import (

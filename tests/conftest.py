@@ -24,6 +24,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     # Child processes test this checkout, whatever their working directory and whatever is installed.
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL's trainers would report each test to the Hub.
     # Tokenized test data stays out of the user's cache.
     cache = tempfile.TemporaryDirectory()
     config.add_cleanup(cache.cleanup)
