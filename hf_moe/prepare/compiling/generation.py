@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Callable
-from itertools import chain
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 from transformers import Cache, GenerationConfig, PreTrainedModel
 from transformers.generation.configuration_utils import GenerationMode
 
-from hf_moe.compat.decoding import PREFILL
+from hf_moe.compat.decoding import PREFILL, has_virtual_tokens, own_tensors, takes_adapters_by_row
 from hf_moe.compat.models import PREPARE_CACHE, USES_COMPILED_CALL
 from hf_moe.nn.projections import owner_of
 from hf_moe.prepare.compiling.decoding_cache import can_replace
@@ -136,9 +135,12 @@ def _suits(model: PreTrainedModel, config: GenerationConfig, mode: GenerationMod
         return False  # Such a block drops its cache.
     if (follower := follower_of(model)) is not None and follower.routes is not None:
         return False  # The host looks up the routing that each step replays.
+    modules = list(model.modules())
+    if has_virtual_tokens(model) or any(map(takes_adapters_by_row, modules)):
+        return False
     # A graph's kernels read offloaded experts where they are.
-    resident = (module for module in model.modules() if owner_of(module) is None)
-    devices = {parameter.device for module in resident for parameter in module.parameters(recurse=False)}
+    tensors = (tensor for module in modules if owner_of(module) is None for tensor in own_tensors(module))
+    devices = {tensor.device for tensor in tensors if isinstance(tensor, nn.Parameter)}
     return len(devices) == 1 and devices.pop().type in SERVED_DEVICES
 
 
@@ -153,8 +155,11 @@ def _fingerprint(model: nn.Module) -> list[Any]:
     facts.append(torch.is_inference_mode_enabled())
     for module in model.modules():
         facts.append(type(module))
-        facts += [(t.data_ptr(), t.dtype) for t in chain(module.parameters(False), module.buffers(False))]
+        facts += [(t.data_ptr(), t.dtype) for t in own_tensors(module)]
         for value in vars(module).values():
-            members = value.values() if isinstance(value, dict) else value if isinstance(value, list) else (value,)
-            facts += [member for member in members if isinstance(member, _SETTINGS)]
+            if isinstance(value, _SETTINGS):
+                facts.append(value)
+            elif isinstance(value, (dict, list)) and value:  # Most are a module's empty tables of hooks.
+                members = value.values() if isinstance(value, dict) else value
+                facts += [member for member in members if isinstance(member, _SETTINGS)]
     return facts

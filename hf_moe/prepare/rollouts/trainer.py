@@ -45,6 +45,8 @@ def joining_obstacle(arguments: TrainingArguments) -> str | None:
         return "TRL's ranks exchange their figures in each pass"
     if getattr(arguments, "use_adaptive_entropy", False):
         return "use_adaptive_entropy follows the micro-batches one by one"
+    if "lomo" in arguments.optim:
+        return "its optimizer steps inside each backward pass"
     return None
 
 

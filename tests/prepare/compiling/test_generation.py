@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from peft import PrefixTuningConfig, PromptTuningConfig, get_peft_model
 
 from hf_moe import offload_experts, prepare_moe, quantize_experts, record_routing
 from hf_moe.kernels import decoding
@@ -160,6 +161,19 @@ def test_other_ways_of_generating_keep_their_own_cache(settings):
     compiled, plain = pair(build("mixtral"), "cpu")
     assert torch.equal(tokens(compiled, **settings)[0], tokens(plain, **settings)[0])
     assert steps_of(compiled) is None
+
+
+@pytest.mark.parametrize("config", [PromptTuningConfig, PrefixTuningConfig])
+@pytest.mark.filterwarnings("ignore:Position ids are not supported")
+def test_a_learned_prompt_keeps_transformers_own_cache(config):
+    compiled, plain = pair(get_peft_model(build("mixtral"), config(task_type="CAUSAL_LM", num_virtual_tokens=3)), "cpu")
+    assert torch.equal(tokens(compiled), tokens(plain))
+
+
+def test_rows_with_one_prompt_may_take_different_adapters():
+    model = adapt(build("mixtral"), target_modules=["q_proj"], target_parameters=[], task_type="CAUSAL_LM")
+    ours, theirs = (tokens(each, rows=[1, 1], adapter_names=["default", "__base__"]) for each in pair(model, "cpu"))
+    assert torch.equal(ours, theirs) and not torch.equal(*ours)
 
 
 @pytest.mark.gpu
