@@ -1,10 +1,11 @@
 """`prepare_moe(compile=True)`: compiled blocks for training, and CUDA graphs wherever the host would set the pace."""
 
+from torch import nn
 from transformers import PreTrainedModel
 
 from hf_moe.prepare.compiling.blocks import CompiledBlocks
 from hf_moe.prepare.compiling.generation import use_decoding_graphs
-from hf_moe.prepare.sites import Blocks, Observer
+from hf_moe.prepare.sites import Blocks, Observer, observe
 
 
 def is_compiled(observer: Observer) -> bool:
@@ -17,3 +18,9 @@ def set_compiled(model: PreTrainedModel, observer: Observer, compiled: bool) -> 
     if compiled != is_compiled(observer):
         observer.blocks = CompiledBlocks() if compiled else Blocks()
         use_decoding_graphs(model, compiled)
+
+
+def forgo_block_graphs(model: nn.Module) -> None:
+    """Have the compiled blocks of `model`, if it has any, capture no CUDA graph. Those of `generate` stay."""
+    if isinstance(blocks := observe(model, "forgo_block_graphs").blocks, CompiledBlocks):
+        blocks.uses_graphs = False

@@ -39,6 +39,7 @@ class CompiledBlocks(Blocks):
 
     Attributes:
         functions: What each compilation has made.
+        uses_graphs: Whether CUDA graphs may be captured. They keep memory that a longer pass may need.
     """
 
     is_compiled = True
@@ -52,6 +53,7 @@ class CompiledBlocks(Blocks):
         self._sizes_vary = False
         self._known_blocks: set[int] = set()
         self.functions: list[Checkpointed] = []
+        self.uses_graphs = True
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
@@ -68,13 +70,14 @@ class CompiledBlocks(Blocks):
             return super().run(call, choices)
         is_brief = call.hidden.numel() * call.hidden.shape[-1] <= MOST_RECOMPUTED_WORK
         # Someone else's checkpoint needs the same tensors saved in both of its passes.
-        if is_brief and torch.is_grad_enabled() and not saved_tensors_are_hooked() and _suits_graphs(call):
+        may_recompute = torch.is_grad_enabled() and not saved_tensors_are_hooked()
+        if self.uses_graphs and is_brief and may_recompute and _suits_graphs(call):
             return self._run_repeatably(call, Checkpointed.if_graphed)
         return self._run(call, choices, Checkpointed.plain)
 
     def run_checkpointed(self, call: BlockCall, checkpoint: Callable[..., Any]) -> BlockResult:
         if _suits_graphs(call):
-            return self._run_repeatably(call, Checkpointed.always)
+            return self._run_repeatably(call, Checkpointed.always if self.uses_graphs else Checkpointed.without_graphs)
         return super().run_checkpointed(call, checkpoint)
 
     def _run_repeatably(self, call: BlockCall, way_to_call: Callable[..., Any]) -> BlockResult:

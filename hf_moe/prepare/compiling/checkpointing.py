@@ -16,10 +16,10 @@ from hf_moe.prepare.compiling.recomputation import LaunchedPasses, Passes, devic
 
 
 class Checkpointed:
-    """A compiled function of flat inputs, and three ways to call it.
+    """A compiled function of flat inputs, and four ways to call it.
 
     A checkpointed call keeps only its inputs for the backward pass. A `plain` call is not checkpointed. The others are,
-    either `always`, or only `if_graphed`, which is when CUDA graphs can serve the call.
+    either `always`, or only `if_graphed`, which is when CUDA graphs can serve the call, or `without_graphs`.
     """
 
     def __init__(self, function: Callable[..., Sequence[Any]], backward_reads_experts: bool) -> None:
@@ -31,6 +31,9 @@ class Checkpointed:
 
     def always(self, *inputs: Any) -> Sequence[Any]:
         return _Recompute.apply(self.graphs.for_call(inputs) or self._launched, *inputs)
+
+    def without_graphs(self, *inputs: Any) -> Sequence[Any]:
+        return _Recompute.apply(self._launched, *inputs)
 
     def if_graphed(self, *inputs: Any) -> Sequence[Any]:
         graphed = self.graphs.for_call(inputs)
