@@ -34,9 +34,10 @@ class Model(NamedTuple):
 
 
 class Generation(NamedTuple):
-    """The rollouts of one update: so many `rows` at once, each of which gets at most `new_tokens`."""
+    """The rollouts of one update: so many `rows` at once, for so many `prompts`, with at most `new_tokens` each."""
 
     rows: int
+    prompts: int
     new_tokens: int
 
 
@@ -105,7 +106,8 @@ def describe_job(
 
     batch_size, generation = arguments.per_device_train_batch_size, None
     if task.rollouts is not None:
-        generation = Generation(batch_size * arguments.steps_per_generation, task.rollouts(arguments).tokens)
+        rows, rollouts = batch_size * arguments.steps_per_generation, task.rollouts(arguments)
+        generation = Generation(rows, max(rows // rollouts.per_row, 1), rollouts.tokens)
         sample = sample.with_completions(generation.new_tokens)
     # A classifier keeps its padding, since it is given no labels.
     is_padded = task.scores or sample.has_pictures or unpadding_obstacle(plan.outline) is not None

@@ -6,6 +6,8 @@ from hf_moe.kernels.cuda.generations import GENERATIONS
 from hf_moe.kernels.ops.ffn import PIECE_TOKENS
 from hf_moe.prepare.compiling.block_graphs import SPARE_MEMORY_IN_ACTIVATIONS
 from hf_moe.prepare.compiling.blocks import MOST_GRAPHED_TOKENS
+from hf_moe.prepare.compiling.decoding_cache import cache_capacity
+from hf_moe.prepare.compiling.decoding_steps import MOST_KEPT_SHARE
 from hf_moe.prepare.losses.chunked_loss import CHUNKS, LEAST_CHUNK
 from hf_moe.prepare.memory import GIB
 from hf_moe.prepare.offload.block_inputs import reserved_bytes
@@ -112,7 +114,7 @@ def _memory_of(job: Job, layout: Layout, tokens: int, follows_a_pass: bool, inpu
     else:
         in_the_pass = max(at_the_head, max(saved, gradients) + block)
     in_the_step = gradients * (2 if job.optimizer == "adamw_torch" else 1)  # Unfused, it takes a copy of one moment.
-    most = _fixed(job, layout, tokens) + max(in_the_pass, in_the_step, _generation(job))
+    most = _fixed(job, layout, tokens) + max(in_the_pass, in_the_step, _generation(job) - _kept_cache(job, layout))
     return _state(job, layout)._replace(activations=most - gradients)
 
 
@@ -149,7 +151,7 @@ def _working_set(job: Job, tokens: int) -> int:
             in_pieces = tokens > 2 * PIECE_TOKENS and job.has_adapter
             piece = tokens // (tokens // PIECE_TOKENS) if in_pieces else tokens
             transient += piece * routed.top_k * (routed.wide + routed.inner + routed.hidden) * job.itemsize
-        gathered = 2 * block.nbytes * (job.expert_ranks > 1) // job.expert_ranks
+        gathered = 2 * block.dense_weights * model.itemsize if job.expert_ranks > 1 else 0  # FSDP fetches one ahead.
         return recomputed + transient + _dequantized(job, model, block, tokens) + gathered
 
     return max(map(of_block, model.kinds_of_block))
@@ -209,24 +211,44 @@ def _head(job: Job, tokens: int) -> int:
     return logits + head_weights + 4 * _block_input(model, tokens)
 
 
+def _cache(job: Job) -> int:
+    rows = 0 if job.generation is None else job.generation.rows
+    return _keys_and_values(job, rows * cache_capacity(job.lengths.longest_sequence))
+
+
+def _keys_and_values(job: Job, tokens: int) -> int:
+    values = sum(count * block.cached_values for block, count in job.trained.kinds_of_block.items())
+    return tokens * values * job.itemsize
+
+
+def _kept_cache(job: Job, layout: Layout) -> int:
+    """Return the rollouts' cache if it stays while the model trains, as a compiled model's does on a roomy card."""
+    if not (job.is_compiled and (cache := _cache(job))):
+        return 0
+    return cache if cache <= MOST_KEPT_SHARE * ((job.machine.gpu_bytes or 0) - _state(job, layout).peak - cache) else 0
+
+
 def _generation(job: Job) -> int:
     """Return what the rollouts take: their cache, and one block while it reads their prompts."""
     if job.generation is None:
         return 0
-    model, (rows, new_tokens), longest = job.trained, job.generation, job.lengths.longest_sequence
-    capacity = max(256, -(-longest // 64) * 64)
-    cache = rows * capacity * sum(block.cached_values for block in model.blocks) * job.itemsize
-    return cache + _without_gradients(job, model, rows * (longest - new_tokens))
+    rows, prompts, new_tokens = job.generation
+    prompt = job.lengths.longest_sequence - new_tokens
+    if not job.is_compiled:
+        return _cache(job) + _without_gradients(job, job.trained, rows * prompt)
+    tokens = prompts * prompt  # A compiled model reads each distinct prompt once, into a cache of its own.
+    return _cache(job) + _keys_and_values(job, tokens) + _without_gradients(job, job.trained, tokens)
 
 
 def _fixed(job: Job, layout: Layout, tokens: int) -> int:
-    """Return the libraries' workspaces, and the slots through which weights and inputs enter any CUDA graphs."""
+    """Return what outlasts a pass: the libraries' workspaces, a kept cache, and the input slots of any CUDA graphs."""
+    fixed = _LIBRARY_BYTES + _kept_cache(job, layout)
     if not layout.has_graphs:
-        return _LIBRARY_BYTES
+        return fixed
     slots = 2 * _block_input(job.trained, min(tokens, MOST_GRAPHED_TOKENS))
     if job.lengths.vary:
         slots = _largest_block(job.trained) + _GRAPHED_LENGTHS * slots * 2 // 3  # Most are shorter than the longest.
-    return _LIBRARY_BYTES + slots
+    return fixed + slots
 
 
 def _block_input(model: ModelSizes, tokens: int) -> int:

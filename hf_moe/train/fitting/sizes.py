@@ -47,7 +47,7 @@ class Block(NamedTuple):
         routed: Its routed experts. A dense block has none.
         outputs: The summed widths of the outputs of its other linear layers.
         dense_weights: How many weights those layers have.
-        nbytes: The bytes of all its weights.
+        nbytes: The bytes of its weights, but for frozen experts.
         cached_values: How many keys and values `generate` keeps of it for a token.
     """
 
@@ -110,8 +110,11 @@ class ModelSizes:
         sites, config = find_moe(model), model.config.get_text_config()
         stored = {weight: weight.nbytes for weight in outline.parameters()}
         layers: dict[nn.Module, int] = {}
+        frozen_experts = set()
         for weight in expert_weights(model):
             parameter = getattr(weight.module, weight.name)
+            if not parameter.requires_grad:
+                frozen_experts.add(parameter)
             if expert_format is not None:
                 stored[parameter] = quantized_bytes(weight.value.shape, expert_format)
             layers[weight.module] = layers.get(weight.module, 0) + stored[parameter]
@@ -128,7 +131,7 @@ class ModelSizes:
                         routed=Routed.of(site_of[block]) if block in site_of else None,
                         outputs=sum(layer.nf if isinstance(layer, Conv1D) else layer.out_features for layer in linear),
                         dense_weights=sum(layer.weight.numel() for layer in linear),
-                        nbytes=sum(stored[weight] for weight in block.parameters()),
+                        nbytes=sum(stored[weight] for weight in block.parameters() if weight not in frozen_experts),
                         cached_values=_cached_values(block, config.hidden_size),
                     )
                 )

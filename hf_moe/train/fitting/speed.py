@@ -13,7 +13,7 @@ from hf_moe.train.fitting.layout import Layout, Placement
 from hf_moe.train.passes.joining import count_passes
 
 # The seconds of one block's forward pass, however few its tokens. Its backward pass takes twice as long.
-_LAUNCHING_EAGERLY, _LAUNCHING_COMPILED, _LAUNCHING_A_GRAPH = 4e-3, 3e-3, 0.5e-3
+_LAUNCHING_EAGERLY, _LAUNCHING_COMPILED, _LAUNCHING_A_GRAPH = 5e-3, 3.5e-3, 0.5e-3
 _LEAST_ON_THE_GPU = 0.5e-3
 _SLOWDOWN_BESIDE_A_COPY = 0.04
 
