@@ -10,7 +10,7 @@ from random import Random
 import pytest
 import torch
 from accelerate import PartialState
-from transformers import AutoModelForCausalLM, Qwen3MoeConfig
+from transformers import AutoModelForCausalLM, Qwen3Config, Qwen3MoeConfig
 
 from hf_moe import find_moe, quantize_experts
 from hf_moe.cli import main
@@ -20,7 +20,7 @@ from hf_moe.storage.loading import empty_model
 from hf_moe.train import run
 from hf_moe.train.arguments import training_arguments
 from hf_moe.train.fitting import Machine, Sample
-from hf_moe.train.fitting.job import REFERENCE, TRAINED
+from hf_moe.train.fitting.job import FROZEN, REFERENCE, TRAINED
 from hf_moe.train.fitting.sizes import ModelSizes
 from hf_moe.train.model.planning import plan_model
 from hf_moe.train.plan import plan_execution
@@ -108,6 +108,16 @@ def test_rollouts_count_their_cache_and_stream_as_little_as_they_can():
     short, long = (fitted(80, rows=[(64,)], max_completion_length=new, **options) for new in (1984, 4032))
     assert long.memory.peak - short.memory.peak == pytest.approx(64 * 2048 * 48 * 2 * 512 * 2, rel=0.1)
     assert streamed(fitted(24, rows=[(64,)], max_completion_length=128, **options)) == [0]
+
+
+def test_a_teacher_counts_and_is_offloaded_before_its_student():
+    Qwen3MoeConfig(**QWEN).save_pretrained("teacher")
+    Qwen3Config(num_hidden_layers=2, dtype="bfloat16").save_pretrained("dense_teacher")
+    options = {"task": "distill", "teacher_model_name_or_path": "teacher", "teacher_expert_quantization": "nf4"}
+    student, teacher = streamed(fit := fitted(32, **options))
+    assert student == 0 < teacher and fit.keep_gib(FROZEN) is not None
+    dense = fitted(80, task="distill", teacher_model_name_or_path="dense_teacher").memory.weights
+    assert dense - fitted(80).memory.weights == 2 * empty_model(Qwen3Config(num_hidden_layers=2)).num_parameters()
 
 
 def test_the_reference_of_a_model_that_trains_in_full_can_stream():
