@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from transformers import Cache, GenerationConfig, PreTrainedModel
 from transformers.generation.configuration_utils import GenerationMode
 
@@ -21,6 +22,7 @@ SERVED_DEVICES = ("cuda",)
 """Elsewhere there are no CUDA graphs, and Transformers' own cache is the quicker."""
 _STEPS = "_decoding_steps"
 """The attribute of the backbone, which every training pass calls, that holds the `Steps`."""
+_SHARDED = (FSDPModule, FullyShardedDataParallel)
 _SETTINGS = (bool, int, float, str)
 
 
@@ -131,21 +133,19 @@ def _suits(model: PreTrainedModel, config: GenerationConfig, mode: GenerationMod
     # `disable_compile`, which TRL always sets, is about torch.compile. The steps here are not compiled.
     if config.cache_implementation or config.is_assistant or config.prefill_chunk_size:
         return False
-    if any(block.training and getattr(block, "gradient_checkpointing", False) for block in _moe_blocks(model)):
+    sites, modules = model.base_model.moe_observer.sites, list(model.modules())
+    if any(site.block.training and getattr(site.block, "gradient_checkpointing", False) for site in sites):
         return False  # Such a block drops its cache.
     if (follower := follower_of(model)) is not None and follower.routes is not None:
         return False  # The host looks up the routing that each step replays.
-    modules = list(model.modules())
+    if any(site.exchange is not None for site in sites) or any(isinstance(part, _SHARDED) for part in modules):
+        return False  # Sharded weights move from call to call, and an exchange of tokens waits for the host.
     if has_virtual_tokens(model) or any(map(takes_adapters_by_row, modules)):
         return False
     # A graph's kernels read offloaded experts where they are.
     tensors = (tensor for module in modules if owner_of(module) is None for tensor in own_tensors(module))
     devices = {tensor.device for tensor in tensors if isinstance(tensor, nn.Parameter)}
     return len(devices) == 1 and devices.pop().type in SERVED_DEVICES
-
-
-def _moe_blocks(model: PreTrainedModel) -> list[nn.Module]:
-    return [site.block for site in model.base_model.moe_observer.sites]
 
 
 def _fingerprint(model: nn.Module) -> list[Any]:
