@@ -16,6 +16,7 @@ from hf_moe.data.packing import collate
 from hf_moe.data.settings import longest_example
 from hf_moe.prepare.callbacks.load_balancing import LoadBalancingCallback
 from hf_moe.prepare.callbacks.router_rate import RouterLearningRate
+from hf_moe.prepare.compiling import forgo_block_graphs
 from hf_moe.storage.card_facts import write_card
 from hf_moe.storage.folders import model_folder
 from hf_moe.storage.hub import push_folder
@@ -90,6 +91,8 @@ def build_trainer(plan: Plan) -> SafeRun:
     """Load the model of `plan`, and return its task's Trainer with the mixins that every run has."""
     task, load = plan.task, partial(load_model, plan.model, plan.arguments.device, plan.sharding)
     model = load(compile=plan.compile.on, keep_gib=plan.fit.keep_gib(TRAINED))
+    if not plan.fit.layout.has_graphs:
+        forgo_block_graphs(model)
     longest, generates = longest_example(plan.data_settings, plan.model.config), task.rollouts is not None
     setup = Setup(
         model=model,

@@ -11,7 +11,7 @@ from torch._dynamo.utils import counters
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 from hf_moe import find_moe, prepare_moe, quantize_experts, use_kernels
-from hf_moe.prepare.compiling import block_graphs, blocks, split_graphs
+from hf_moe.prepare.compiling import block_graphs, blocks, forgo_block_graphs, split_graphs
 from hf_moe.prepare.sites import base_model_of
 from hf_moe.prepare.sites.blocks import BlockCall
 from tests.kernels.cases import assert_near
@@ -114,6 +114,16 @@ def test_blocks_under_hooks_for_saved_tensors_are_not_checkpointed_unasked():
     for _ in range(3):
         with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor):
             assert_near(results(compiled), results(plain), 1e-4)
+    assert not any(is_graphed(function) for function in compilations(compiled))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_a_model_can_forgo_its_graphs(checkpointing):
+    compiled, plain = pair("gpt2", "cuda", checkpointing=checkpointing)
+    forgo_block_graphs(compiled)
+    for _ in range(3):
+        assert_near(results(compiled), results(plain), 1e-4)
     assert not any(is_graphed(function) for function in compilations(compiled))
 
 
