@@ -17,6 +17,7 @@ from hf_moe.prepare.sites import base_model_of
 from hf_moe.prepare.sites.row import LastRow, Row, lay_out
 from hf_moe.prepare.unpadding.attention import accept_spans, as_mask, attention_modules
 from hf_moe.prepare.unpadding.eligibility import attention_obstacle, structural_obstacle
+from hf_moe.prepare.unpadding.pictures import PICTURE_INPUTS, can_share_a_row, has_media, with_pictures_in_row
 from hf_moe.prepare.unpadding.reader import Reader, is_left_alone, refuse_gradients_at
 
 
@@ -97,11 +98,13 @@ class _Unpadder:
         if alpha := vars(embeddings := backbone.get_input_embeddings()).get("neftune_noise_alpha"):
             rescaled = alpha * math.sqrt(len(row.source) / row.batch_shape[1])
             self._undo.enter_context(replaced(embeddings, "neftune_noise_alpha", rescaled))
+        of_pictures = with_pictures_in_row(backbone, inputs, row) if has_media(backbone, inputs) else {}
         positions = inputs.get("position_ids")
         if positions is None:
             positions = torch.arange(row.batch_shape[1], device=row.source.device)
         inputs["position_ids"] = positions.expand(row.batch_shape)
         inputs |= {name: row.take(value) for name, value in inputs.items() if _is_per_token(value, row.batch_shape)}
+        inputs |= of_pictures
         return (), inputs | {"attention_mask": as_mask(row.spans), "seq_idx": row.examples[None], "use_cache": False}
 
     def after_backbone(self, backbone: Any, _args: tuple, output: Any) -> Any:
@@ -166,13 +169,18 @@ class _Unpadder:
                 shapes = [shape, (1, shape[1])] if name == "position_ids" else [shape]
                 if not isinstance(value, Tensor) or value.shape not in shapes:
                     return False
-            elif isinstance(value, Tensor) and value.numel() > 1 and not _is_per_token(value, shape):
-                return False  # such as a picture
-        return not use_cache
+            elif _is_unmapped(value, shape) and name not in PICTURE_INPUTS:
+                return False
+        return not use_cache and (not has_media(backbone, inputs) or can_share_a_row(backbone, inputs))
 
 
 def _is_per_token(value: object, batch_shape: torch.Size) -> bool:
     return isinstance(value, Tensor) and value.shape[:2] == batch_shape
+
+
+def _is_unmapped(value: object, batch_shape: torch.Size) -> bool:
+    """Return whether `value` may depend on the batch's shape in a way that `Row.take` does not know."""
+    return isinstance(value, Tensor) and value.numel() > 1 and not _is_per_token(value, batch_shape)
 
 
 def _in_batch_shape(value: Any, row: Row, is_padding: Tensor | None) -> Any:
