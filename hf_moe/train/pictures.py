@@ -6,6 +6,7 @@ from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from hf_moe.data.prepare import Data
 from hf_moe.prepare.sites import base_model_of
+from hf_moe.prepare.unpadding import picture_obstacle
 from hf_moe.storage.processors import copy_processor, load_processor
 from hf_moe.train.model.parts import vision_weights
 from hf_moe.train.model.planning import ModelPlan
@@ -41,6 +42,13 @@ def check_vision_tower(recipe: Recipe, model: ModelPlan, data: Data) -> None:
     raise ValueError(
         "train_vision_tower has no effect, since lora_target_modules or freeze_dense leaves the tower out. Remove one."
     )
+
+
+def obstacle_to_joining_pictures(recipe: Recipe, model: ModelPlan) -> str | None:
+    """Return why micro-batches with pictures cannot share a pass, as a clause for the console, or None."""
+    if recipe.parallel.expert_parallel_size > 1:
+        return "each rank must run the sharded vision tower in every pass"
+    return picture_obstacle(model.outline)
 
 
 def save_processor(model: ModelPlan, data: Data, folder: Path) -> None:

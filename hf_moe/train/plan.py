@@ -26,7 +26,7 @@ from hf_moe.train.output.record import RECIPE_FILE, Record, identify_model
 from hf_moe.train.output.resuming import Start, check_folder, plan_start
 from hf_moe.train.output.shards import sharding_options
 from hf_moe.train.passes import PassSize, plan_passes, saved_limit
-from hf_moe.train.pictures import check_vision_tower, processor_of_run
+from hf_moe.train.pictures import check_vision_tower, obstacle_to_joining_pictures, processor_of_run
 from hf_moe.train.recipes.recipe import Recipe
 from hf_moe.train.recipes.settings import RunSettings
 from hf_moe.train.tasks import Task, find_task
@@ -189,7 +189,7 @@ def _plan_passes(
     if task.joined_passes is not None:
         obstacle = task.joined_passes.obstacle(model, arguments)
     if sample.has_pictures:
-        obstacle = "a batch with pictures keeps its shape"
+        obstacle = obstacle or obstacle_to_joining_pictures(recipe, model)
     if obstacle is None:
         return plan_passes(model, arguments, asked, on_gpu)
     if asked:

@@ -11,10 +11,12 @@ import torch
 from safetensors.torch import load_file
 from transformers import Trainer
 
+from hf_moe.prepare.losses import chunked_loss
 from hf_moe.train.passes.joining import divide
 from tests.helpers import relative_error, slow_but, tiny_model, tiny_tokenizer
 from tests.ranks import run_ranks
 from tests.stock_models import tiny_stock
+from tests.stock_vision_models import tiny_vision_model
 from tests.train.commands import IN_WORKSPACE, history, interrupt, same_weights, train
 
 pytestmark = IN_WORKSPACE
@@ -27,6 +29,10 @@ MODELS = {
     "qwen3_5": lambda: tiny_stock("qwen3_5_moe_text", layer_types=["linear_attention", "full_attention"]),
     "nemotron_h": lambda: tiny_stock("nemotron_h", hybrid_override_pattern="ME*E", num_hidden_layers=4),
     "lfm2_moe": lambda: tiny_stock("lfm2_moe"),
+    # Such a class has the Trainer take the mean of the micro-batches' means.
+    "qwen3_5 with a tower": lambda: tiny_vision_model(
+        "qwen3_5_moe", layer_types=["linear_attention", "full_attention"]
+    ),
 }
 ONE_AT_A_TIME = ("--max_pass_tokens", "0", "--output_dir", "apart")
 
@@ -55,6 +61,19 @@ def assert_same_training():
     assert history("out", "loss") == pytest.approx(history("apart", "loss"), rel=1e-4)
 
 
+@pytest.mark.slow
+def test_gemma_with_its_tower_joins_its_micro_batches_without_whole_logits(pass_shapes, monkeypatch):
+    furnish()
+    tiny_vision_model("gemma4", final_logit_softcapping=3.0).save_pretrained("base")
+    train("--z_loss_coef=0", *ONE_AT_A_TIME)
+    pass_shapes.clear()
+    monkeypatch.setattr(chunked_loss, "LEAST_CHUNK", 2048)
+    monkeypatch.setattr(chunked_loss, "all_logits", None)
+    train("--z_loss_coef=0")
+    assert [rows for rows, _ in pass_shapes] == [1, 1]
+    assert_same_training()
+
+
 @pytest.fixture
 def pass_shapes(monkeypatch):
     shapes, step = [], Trainer.training_step
@@ -67,7 +86,7 @@ def pass_shapes(monkeypatch):
     return shapes
 
 
-@pytest.mark.parametrize("name", slow_but(list(MODELS), "converted", "gpt_oss"))
+@pytest.mark.parametrize("name", slow_but(list(MODELS), "converted", "gpt_oss", "qwen3_5 with a tower"))
 def test_an_update_is_one_pass_with_the_same_gradients(name, pass_shapes, capsys):
     furnish(name)
     train()

@@ -29,7 +29,12 @@ class RouterLoss(FindsTrainer):
     Args:
         observer: The observer of the backbone's forward passes.
         config: A converted model's config, whose `moe` then holds the settings and saves them.
+
+    Attributes:
+        task_loss: While it is set, the loss that is taken in place of the model's own `loss_function`.
     """
+
+    task_loss: Callable[..., Tensor] | None = None
 
     def __init__(self, observer: Observer, config: PreTrainedConfig | None = None) -> None:
         super().__init__()
@@ -65,7 +70,7 @@ class RouterLoss(FindsTrainer):
 
     def after(self, task_loss: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
         """Call a model's `loss_function`, and in training add the routers' losses to its result."""
-        loss = task_loss(*args, **kwargs)
+        loss = (self.task_loss or task_loss)(*args, **kwargs)
         if not self.training:
             return loss
         labels = kwargs["labels"] if "labels" in kwargs else args[1] if len(args) > 1 else None

@@ -7,5 +7,14 @@ labels show that its loss reads none of those positions.
 
 from hf_moe.prepare.unpadding.eligibility import unpadding_obstacle
 from hf_moe.prepare.unpadding.hooks import drops_padding, skips_padding, use_unpadding, watch_labels, watch_trainer
+from hf_moe.prepare.unpadding.pictures import picture_obstacle
 
-__all__ = ["drops_padding", "skips_padding", "unpadding_obstacle", "use_unpadding", "watch_labels", "watch_trainer"]
+__all__ = [
+    "drops_padding",
+    "picture_obstacle",
+    "skips_padding",
+    "unpadding_obstacle",
+    "use_unpadding",
+    "watch_labels",
+    "watch_trainer",
+]

@@ -9,14 +9,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 
 from hf_moe.prepare.sites.row import Row
 
 PICTURE_INPUTS = ("pixel_values", "image_grid_thw")
 """The inputs that a row takes as they are."""
+TOKEN_TYPES = "mm_token_type_ids"
+"""The input that marks the pictures' tokens."""
 # Nothing tells from outside that a model treats a picture's tokens like any others, so each of these has been tested.
 _SERVED_TYPES = ("qwen3_vl_moe", "qwen3_5_moe", "glm4v_moe")
-_FOR_POSITIONS = ("input_ids", "attention_mask", "mm_token_type_ids", "image_grid_thw")
 _MEDIA_WORDS = ("pixel", "image", "video", "audio", "features", "encoder_outputs")
 
 
@@ -28,25 +31,37 @@ def has_media(backbone: Any, inputs: Mapping[str, Any]) -> bool:
     return bool(_media_in(given)) or any(name.endswith("token_type_ids") and given[name].any() for name in given)
 
 
+def picture_obstacle(model: Any) -> str | None:
+    """Return why examples with pictures cannot share a row in `model`, as a clause for a message, or None."""
+    return None if model.config.model_type in _SERVED_TYPES else "its pictures need the batch's shape"
+
+
 def can_share_a_row(backbone: Any, inputs: Mapping[str, Any]) -> bool:
     """Return whether a call that `has_media` computes the same in a row, given `with_pictures_in_row`."""
     given = {name: value for name, value in inputs.items() if value is not None}
-    if backbone.config.model_type not in _SERVED_TYPES or _media_in(given) != {*PICTURE_INPUTS}:
+    if picture_obstacle(backbone) or _media_in(given) != {*PICTURE_INPUTS}:
         return False
-    if not given.keys() >= {*_FOR_POSITIONS} or given.keys() & {"position_ids", "seq_idx"}:
+    if not given.keys() >= {"input_ids", TOKEN_TYPES} or "position_ids" in given:
         return False
-    mask, types = given["attention_mask"], given["mm_token_type_ids"]
-    return mask.shape == types.shape and not types[mask == 0].any()  # The row must hold every picture's tokens.
+    # The row must hold the tokens of every picture.
+    return "attention_mask" not in given or not given[TOKEN_TYPES][given["attention_mask"] == 0].any()
 
 
 def with_pictures_in_row(backbone: Any, batch: Mapping[str, Any], row: Row) -> dict[str, Tensor]:
     """Return the inputs of a `row` that differ from those of text, for a `batch` that `can_share_a_row`."""
+    ids, lengths = row.take(batch["input_ids"]), row.examples[: row.real_tokens].cpu().bincount().tolist()
+
+    def by_example(values: Tensor) -> Tensor:
+        return pad_sequence(list(values[0, : row.real_tokens].cpu().split(lengths)), batch_first=True)
+
     # This is quicker on the host, since it reads the values one by one.
-    positions, _ = backbone.get_rope_index(**{name: batch[name].cpu() for name in _FOR_POSITIONS})
-    ids = row.take(batch["input_ids"])
+    is_real, types = by_example(row.is_real[None]), by_example(row.take(batch[TOKEN_TYPES]))
+    grids = batch["image_grid_thw"].cpu()
+    positions, _ = backbone.get_rope_index(by_example(ids), types, image_grid_thw=grids, attention_mask=is_real)
+    positions = functional.pad(positions[:, is_real], (0, ids.shape[1] - row.real_tokens))
     return {name: batch[name] for name in PICTURE_INPUTS} | {
         "input_ids": ids.where(row.is_real, 0),  # A filler must not take the place of a picture's token.
-        "position_ids": row.take(positions.to(ids.device).permute(1, 2, 0)).permute(2, 0, 1),
+        "position_ids": positions[:, None].to(ids.device),
     }
 
 

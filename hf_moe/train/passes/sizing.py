@@ -72,6 +72,13 @@ def _joining_obstacle(model: Any, arguments: TrainingArguments) -> str | None:
         return f"the launcher's {launcher} works on each micro-batch"
     inner: Any = base_model_of(model)
     takes_keywords = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(inner.forward).parameters.values())
-    if not getattr(inner, "accepts_loss_kwargs", takes_keywords):
-        return "the model's loss is a mean over each micro-batch"
+    is_mean = not getattr(inner, "accepts_loss_kwargs", takes_keywords)
+    if is_mean and (arguments.label_smoothing_factor or not (takes_keywords and _calls_loss_function(type(inner)))):
+        return "the loss is a mean over each micro-batch"
     return joining_obstacle(find_moe(model), inner.base_model.router_loss.settings["balance"])
+
+
+def _calls_loss_function(model_class: type) -> bool:
+    """Return whether a model leaves its loss to `loss_function`, where a joined pass can weight the labels."""
+    forwards = (vars(cls)["forward"] for cls in model_class.__mro__ if "forward" in vars(cls))
+    return any("self.loss_function(" in inspect.getsource(forward) for forward in forwards)

@@ -17,8 +17,8 @@ from transformers.trainer import TRAINER_STATE_NAME
 
 from hf_moe.compat.trainer import replaced
 from hf_moe.prepare.sharding import is_sharded
-from hf_moe.prepare.sites import Observer, observe
-from hf_moe.train.passes.joining import Tokens, divide, join
+from hf_moe.prepare.sites import Observer, base_model_of, observe
+from hf_moe.train.passes.joining import Tokens, divide, join, sum_of_means
 from hf_moe.train.passes.sizing import PassSize
 
 logger = logging.getLogger(__name__)
@@ -44,6 +44,7 @@ class JoinedPasses(Trainer):
 
     The Trainer still draws micro-batches and calls `training_step` for each. Those calls do nothing until the update's
     last, which runs them all, joined. So the data's order, the count of steps and resuming stay as they are.
+    So do the labels' weights: Transformers' vision-language classes ask for a mean over each micro-batch.
 
     Args:
         pass_size: The plan's. A resumed run takes the limit from its checkpoint, so that it repeats the passes of an
@@ -125,13 +126,18 @@ class JoinedPasses(Trainer):
     def _run_passes(
         self, step: TrainingStep, model: nn.Module, micro_batches: list[Tokens], passes: list[slice], label_count: Any
     ) -> Tensor:
-        losses = []
+        losses, backbone = [], base_model_of(self.model).base_model  # type: ignore[union-attr]
         for part in passes:
             inputs, joined = join(micro_batches[part])
-            is_last = part is passes[-1]
+            is_last, task_loss = part is passes[-1], None
+            if label_count is None:
+                # The Trainer then takes the mean of the micro-batches' means, and itself divides by their number.
+                task_loss = partial(sum_of_means, micro_batches[part])
+                joined = joined._replace(weights=[1.0] * len(joined.weights))
             with (
                 nullcontext() if is_last else self.accelerator.no_sync(model),
                 replaced(self._observer, "micro_batches", joined),
+                replaced(backbone.router_loss, "task_loss", task_loss),
             ):
                 losses.append(step(model, inputs, label_count))
         return torch.stack(losses).sum()

@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from hf_moe.compat.trainer import replaced
 from hf_moe.prepare.sites import base_model_of
+from hf_moe.prepare.unpadding.pictures import PICTURE_INPUTS, TOKEN_TYPES
 from hf_moe.train.model.planning import ModelPlan
 from hf_moe.train.passes import JoinedPasses
 from hf_moe.train.passes.trainer import TrainingStep
@@ -77,8 +78,14 @@ class JoinedPairs(JoinedPasses):
 
 
 def _join(micro_batches: Sequence[_Pairs]) -> dict[str, Tensor]:
+    batches = [pairs.inputs for pairs in micro_batches]
+    if any(TOKEN_TYPES in batch for batch in batches):  # One without a picture marks no token as a picture's.
+        batches = [{TOKEN_TYPES: torch.zeros_like(batch["input_ids"])} | batch for batch in batches]
+
     def stacked(name: str) -> Tensor:
-        chosen, rejected = zip(*(pairs.inputs[name].chunk(2) for pairs in micro_batches), strict=True)
+        chosen, rejected = zip(*(batch[name].chunk(2) for batch in batches if name in batch), strict=True)
+        if name in PICTURE_INPUTS:
+            return torch.cat([*chosen, *rejected])
         return pad_sequence([row for rows in (*chosen, *rejected) for row in rows], batch_first=True)
 
-    return {name: stacked(name) for name in micro_batches[0].inputs}
+    return {name: stacked(name) for name in {name for batch in batches for name in batch}}

@@ -60,6 +60,14 @@ def test_with_multimodal_rope_the_pictures_share_a_row(name, side, monkeypatch):
     assert shape_of_the_same_pass(stock, on_grids(side)) == (1, tokens + 9)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", FIELDS)
+def test_on_the_kernels_too_the_pictures_share_a_row(name):
+    stock, batch = stock_model(name, **FIELDS[name]).cuda(), {key: value.cuda() for key, value in on_grids().items()}
+    with torch.backends.cudnn.flags(allow_tf32=False):
+        assert shape_of_the_same_pass(stock, batch) == (1, sum(map(len, ROWS)))
+
+
 def test_a_picture_within_the_padding_keeps_it():
     batch = on_grids()
     batch["attention_mask"][2], batch["labels"][2] = torch.arange(15) < 1, -100
