@@ -65,11 +65,12 @@ def assert_same_training():
 def test_gemma_with_its_tower_joins_its_micro_batches_without_whole_logits(pass_shapes, monkeypatch):
     furnish()
     tiny_vision_model("gemma4", final_logit_softcapping=3.0).save_pretrained("base")
-    train("--z_loss_coef=0", *ONE_AT_A_TIME)
+    flags = "--z_loss_coef=0", "--learning_rate=0.02"  # Its gradients are large, and so would be their rounding.
+    train(*flags, *ONE_AT_A_TIME)
     pass_shapes.clear()
     monkeypatch.setattr(chunked_loss, "LEAST_CHUNK", 2048)
     monkeypatch.setattr(chunked_loss, "all_logits", None)
-    train("--z_loss_coef=0")
+    train(*flags)
     assert [rows for rows, _ in pass_shapes] == [1, 1]
     assert_same_training()
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -34,6 +34,9 @@ class Vision:
         self.processor, self._max_pixels = processor, max_pixels
         self._placeholder = str(processor.image_token)
         self._texts: dict[Size, str] = {}
+        processor.tokenizer(
+            ""
+        )  # This turns off any padding that it was saved with, which threads could not do at once.
 
     @property
     def version(self) -> Any:
@@ -69,19 +72,19 @@ class Vision:
 
     def inputs(self, input_ids: Tensor, pictures: Sequence[Sequence[Picture]]) -> dict[str, Tensor]:
         """Return what a model needs beside `input_ids` (B, L), whose rows hold the tokens of these `pictures`."""
-        distinct = dict.fromkeys(picture for row in pictures for picture in row)
-        if not distinct:
+        rows = [tuple(row) for row in pictures if row]
+        if not rows:
             return {}
-        with ThreadPoolExecutor(THREADS) as pool:
-            pixels = dict(zip(distinct, pool.map(self._pixels_of, distinct), strict=True))
-        output = self._process([[pixels[picture] for picture in row] for row in pictures if row])
-        shown, is_real = output.pop("input_ids"), output.pop("attention_mask").bool()
-        # The processor has seen the pictures without their text. It tells which tokens are a picture's by their ids.
-        for name in [name for name in output if name.endswith("token_type_ids")]:
-            types, output[name] = output[name] * is_real, torch.zeros_like(input_ids)
-            for kind in types[types != 0].unique():
-                output[name][torch.isin(input_ids, shown[types == kind].unique())] = kind
-        return output
+        with ThreadPoolExecutor(THREADS) as pool:  # The device waits meanwhile.
+            pending = {row: pool.submit(self._process, map(self._pixels_of, row)) for row in dict.fromkeys(rows)}
+            outputs = [pending[row].result() for row in rows]
+
+        shown, inputs = torch.cat([output["input_ids"] for output in outputs], dim=1), {}
+        for name in outputs[0].keys() - {"input_ids", "attention_mask"}:
+            parts = [output[name] for output in outputs]
+            is_per_token = name.endswith("token_type_ids")
+            inputs[name] = _token_types(input_ids, shown, torch.cat(parts, dim=1)) if is_per_token else _stack(parts)
+        return inputs
 
     def token_ids(self, picture: Picture) -> list[int]:
         """Return the tokens that stand for `picture`."""
@@ -96,7 +99,7 @@ class Vision:
         """Return the tokens of a picture of this `size`, as text. They do not depend on what it shows."""
         if (scaled := self._scaled(size)) not in self._texts:
             try:
-                ids = self._process([[Image.new("RGB", scaled)]])["input_ids"][0]
+                ids = self._process([Image.new("RGB", scaled)])["input_ids"][0]
             except (ValueError, ZeroDivisionError) as error:
                 raise ValueError(
                     f"{where}: the model's processor refuses a picture of {size[0]:,} × {size[1]:,} pixels ({error}). "
@@ -105,10 +108,10 @@ class Vision:
             self._texts[scaled] = self.processor.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
         return self._texts[scaled]
 
-    def _process(self, rows: list[list[Image.Image]]) -> dict[str, Tensor]:
-        texts = [self._placeholder * len(row) for row in rows]
-        options = {"add_special_tokens": False, "padding": True, "return_tensors": "pt"}
-        return dict(self.processor(images=rows, text=texts, **options))
+    def _process(self, pixels: Iterable[Image.Image]) -> dict[str, Tensor]:
+        """Return the processor's output for a text of nothing but these pictures."""
+        row, options = list(pixels), {"add_special_tokens": False, "padding": False, "return_tensors": "pt"}
+        return dict(self.processor(images=[row], text=[self._placeholder * len(row)], **options))
 
     def _pixels_of(self, picture: Picture) -> Image.Image:
         return read_pixels(picture).resize(self._scaled(picture.size), Image.Resampling.BICUBIC)
@@ -117,3 +120,21 @@ class Vision:
         width, height = size
         factor = min(math.sqrt(self._max_pixels / (width * height)), 1) if self._max_pixels else 1
         return max(int(width * factor), 1), max(int(height * factor), 1)
+
+
+def _token_types(input_ids: Tensor, shown: Tensor, types_of_shown: Tensor) -> Tensor:
+    """Return the type of each of the `input_ids`: that which a processor gave it among the pictures' tokens, or 0."""
+    types = torch.zeros_like(input_ids)
+    for kind in types_of_shown.unique():
+        types[torch.isin(input_ids, shown[types_of_shown == kind].unique())] = kind
+    return types
+
+
+def _stack(parts: Sequence[Tensor]) -> Tensor:
+    """Join the rows' `parts` along their first axis. The other axes are padded with zeros, as processors do it."""
+    largest = [max(sizes) for sizes in zip(*(part.shape[1:] for part in parts), strict=True)]
+    lengths = [len(part) for part in parts]
+    stacked = parts[0].new_zeros(sum(lengths), *largest)
+    for place, part in zip(stacked.split(lengths), parts, strict=True):
+        place[tuple(map(slice, part.shape))] = part
+    return stacked
