@@ -87,7 +87,7 @@ def make_plan(recipe: Recipe, arguments: TrainingArguments, inherited: Inheritan
     """Resolve `recipe`, whose Trainer gets these `arguments`. This reads the data, and writes only to its cache."""
     task, run, folder = find_task(recipe.run.task), recipe.run, Path(arguments.output_dir)
     name, revision = recipe.model.model_name_or_path, inherited.commit or recipe.model.model_revision
-    if recipe.parallel.expert_parallel_size > 1 and not task.learns_next_token:
+    if recipe.parallel.expert_parallel_size > 1 and not task.can_be_sharded:
         raise ValueError(
             f"--task {run.task} cannot shard the experts. Remove expert_parallel_size; each rank then holds all."
         )

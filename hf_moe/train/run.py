@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import PrinterCallback, ProgressCallback, set_seed
 
 from hf_moe.compat.numpy_pickles import either_numpy
+from hf_moe.compat.reference_adapter import keeping_adapters
 from hf_moe.compat.trainer import AttachesItself
 from hf_moe.data.formats.base import RowFormat
 from hf_moe.data.packing import collate
@@ -90,7 +91,9 @@ def follow(plan: Plan) -> SafeRun | None:
 def build_trainer(plan: Plan) -> SafeRun:
     """Load the model of `plan`, and return its task's Trainer with the mixins that every run has."""
     task, load = plan.task, partial(load_model, plan.model, plan.arguments.device, plan.sharding)
-    model = load(compile=plan.compile.on, keep_gib=plan.fit.keep_gib(TRAINED))
+    goes_on = plan.model.starting_adapter is not None
+    copies_adapter = bool(plan.sharding) and goes_on and task.has_reference(plan.arguments)
+    model = load(compile=plan.compile.on, keep_gib=plan.fit.keep_gib(TRAINED), copies_adapter=copies_adapter)
     if not plan.fit.layout.has_graphs:
         forgo_block_graphs(model)
     longest, generates = longest_example(plan.data_settings, plan.model.config), task.rollouts is not None
@@ -100,7 +103,7 @@ def build_trainer(plan: Plan) -> SafeRun:
         arguments=plan.arguments,
         max_length=longest,
         load_copy=partial(load, compile=False, keep_gib=plan.fit.keep_gib(REFERENCE)),
-        has_trained_adapter=plan.model.starting_adapter is not None,
+        has_trained_adapter=goes_on,
         frozen_keep_gib=plan.fit.keep_gib(FROZEN),
     )
     callbacks = [LoadBalancingCallback()]
@@ -110,20 +113,21 @@ def build_trainer(plan: Plan) -> SafeRun:
     if not generates:  # it reads each batch's `input_ids`
         mixins.append(FewerWalks)
     trainer_class = type("RunTrainer", (*mixins, task.trainer), {})
-    return trainer_class(
-        model=model,
-        args=plan.arguments,
-        train_dataset=plan.data.train,
-        eval_dataset=plan.data.held_out,
-        processing_class=plan.data.tokenizer,
-        callbacks=callbacks,
-        record=plan.start.record,
-        pass_size=plan.fit.passes,
-        probe=None if task.learns_next_token or task.scores else _probe(plan),
-        probes_each_update=generates,
-        generates=generates,
-        **task.trainer_options(setup),
-    )
+    with keeping_adapters(model) if plan.sharding else nullcontext():
+        return trainer_class(
+            model=model,
+            args=plan.arguments,
+            train_dataset=plan.data.train,
+            eval_dataset=plan.data.held_out,
+            processing_class=plan.data.tokenizer,
+            callbacks=callbacks,
+            record=plan.start.record,
+            pass_size=plan.fit.passes,
+            probe=None if task.learns_next_token or task.scores else _probe(plan),
+            probes_each_update=generates,
+            generates=generates,
+            **task.trainer_options(setup),
+        )
 
 
 def _probe(plan: Plan) -> dict[str, Tensor]:

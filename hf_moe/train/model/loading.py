@@ -9,6 +9,7 @@ import torch
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 from transformers.utils import GENERATION_CONFIG_NAME
 
+from hf_moe.compat.reference_adapter import add_reference_adapter
 from hf_moe.data.decoding import open_text
 from hf_moe.prepare.model import prepare_moe
 from hf_moe.prepare.offload.loading import Offloading
@@ -27,7 +28,12 @@ from hf_moe.train.model.scoring import SCORER, with_scoring_adapter
 
 
 def load_model(
-    plan: ModelPlan, device: torch.device, sharding: dict[str, Any], compile: bool, keep_gib: float | None = None
+    plan: ModelPlan,
+    device: torch.device,
+    sharding: dict[str, Any],
+    compile: bool,
+    keep_gib: float | None = None,
+    copies_adapter: bool = False,
 ) -> Any:
     """Return the model of `plan`, ready to train.
 
@@ -38,6 +44,7 @@ def load_model(
         compile: Whether to compile its blocks.
         keep_gib: Offload the experts, but for so many GiB of them. None offloads none. A model without an adapter is
             then frozen, and serves as a reference.
+        copies_adapter: Whether to add a frozen copy of the adapter, as a reference, before the model is sharded.
     """
     options: dict[str, Any] = {"revision": plan.revision, "attn_implementation": plan.attention, "dtype": plan.dtype}
     if hasattr(plan.config, "moe"):
@@ -59,6 +66,8 @@ def load_model(
         if device.type != "cpu" and not sharding and (plan.expert_format is not None or keep_gib is not None):
             options["device_map"] = {"": device}  # quantizing is quick there, and the host never holds the model
         model = _load_moe(name, plan, device, placement, options)
+    if copies_adapter:
+        add_reference_adapter(model)
     if keep_gib is not None and plan.lora is None:
         model.requires_grad_(False)
     model = prepare_moe(model, plan.load_balancing_coef, plan.z_loss_coef, compile)

@@ -152,6 +152,7 @@ TASK = Task(
     results={"eval_loss": "divergence"},
     refused_keys=("label_smoothing_factor",),
     check=_check,
+    can_be_sharded=False,
     reads_pictures=True,
     frozen_model=_describe_teacher,
 )

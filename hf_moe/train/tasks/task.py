@@ -81,8 +81,9 @@ class Task:
         check: Raises if its config does not suit the data or the model's config. It runs before any weight is loaded.
         rollouts: For a task whose batches the model writes as it goes: says how, given its config. Its Trainer counts
             tokens in `state.num_input_tokens_seen`, and has a method `latest_completion`.
-        learns_next_token: Whether its loss is the model's own, a sum over labelled tokens. Only then can the experts
-            be sharded, and only then does the loss show whether the model is sound.
+        learns_next_token: Whether its loss is the model's own, a sum over labelled tokens. Only then does the loss
+            show whether the model is sound.
+        can_be_sharded: Whether it takes `expert_parallel_size`. It must read the model's weights only by calling it.
         reads_pictures: Whether its collator and its loss take a chat's pictures.
         scores: Whether the model gets a new head that gives one score for a text, in place of its language head.
         has_reference: Says, given its config, whether it also runs the model as it was before training.
@@ -102,6 +103,7 @@ class Task:
     check: Callable[[Any, Data, PreTrainedConfig], None] = lambda arguments, data, config: None
     rollouts: Callable[[Any], Rollouts] | None = None
     learns_next_token: bool = False
+    can_be_sharded: bool = True
     reads_pictures: bool = False
     scores: bool = False
     has_reference: Callable[[Any], bool] = lambda arguments: False

@@ -152,7 +152,7 @@ def test_a_dry_run_shows_the_rows(task, capsys):
         ("sft", "--beta=0.1", "beta is a setting of --task dpo.*, not of sft"),
         ("dpo", "--packing", "packing is a setting of --task sft.*, not of dpo"),
         ("dpo", "--loss_type=sigmod", "loss_type must be .* one of sigmoid"),
-        ("dpo", "--expert_parallel_size=2", "cannot shard the experts"),
+        ("distill", "--expert_parallel_size=2", "cannot shard the experts"),
     ],
 )
 def test_what_belongs_to_another_task_is_refused(task, flag, message):
