@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 import re
 from functools import cache
 from pathlib import Path
@@ -9,11 +10,11 @@ from random import Random
 
 import pytest
 import torch
-from accelerate import PartialState
 from transformers import AutoModelForCausalLM, Qwen3Config, Qwen3MoeConfig
 
 from hf_moe import find_moe, quantize_experts
-from hf_moe.cli import main
+from hf_moe.cli import main, parse
+from hf_moe.cli.train import recipe_from
 from hf_moe.prepare.memory import GIB
 from hf_moe.prepare.offload import kept_layers, offloaded_parameters
 from hf_moe.storage.loading import empty_model
@@ -160,15 +161,20 @@ def test_a_run_that_is_resumed_on_a_small_card_offloads_and_learns_the_same(monk
     assert same_weights("out", "resident", ADAPTER)
 
 
-def measure_unevenly():
-    rank = PartialState(cpu=True).process_index
-    Machine.of = classmethod(lambda cls, device: cls(None, 1000 + rank, 2))
-    assert Machine.of_poorest_rank(torch.device("cpu")) == Machine(None, 1000, 2)
+def train_beside_a_small_card(folder):
+    os.chdir(folder)
+    flags = ["--use_peft", "--max_steps=2", "--compile=false"]
+    train(*flags, "--output_dir=resident")
+    Machine.of = lambda device: Machine([80 * GIB, GIB // 4][torch.distributed.get_rank()], 10**11, 2)
+    trainer = run.run_recipe(recipe_from(parse(["train", "recipe.yaml", *flags])))
+    return len(offloaded_parameters(trainer.model))
 
 
 @pytest.mark.slow
-def test_all_ranks_plan_for_the_poorest():
-    run_ranks(2, measure_unevenly)
+def test_all_ranks_take_the_plan_of_the_poorest_and_learn_the_same():
+    furnish_stock(num_hidden_layers=4)
+    assert run_ranks(2, train_beside_a_small_card, Path.cwd()) == [4 * 2, 4 * 2]
+    assert same_weights("out", "resident", ADAPTER)
 
 
 @pytest.mark.gpu

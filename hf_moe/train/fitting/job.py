@@ -9,7 +9,7 @@ from accelerate import PartialState
 
 from hf_moe.data.formats.base import RowFormat
 from hf_moe.prepare.quantization.modules import expert_weights
-from hf_moe.prepare.unpadding import unpadding_obstacle
+from hf_moe.prepare.unpadding import picture_obstacle, unpadding_obstacle
 from hf_moe.storage import loading
 from hf_moe.train.fitting.lengths import Lengths, Sample
 from hf_moe.train.fitting.machine import Machine
@@ -61,6 +61,7 @@ class Job:
         copies_adapter: Whether that takes a frozen copy of the adapter.
         generation: The rollouts of an update, if the model writes its own batches.
         expert_ranks: How many ranks share the weights between them.
+        can_be_sharded: Whether its task allows more of those.
         is_data_parallel: Whether DDP keeps buckets for the gradients.
         sharded_by: The library that shards the model in a way of its own, so that its memory is not known here.
     """
@@ -80,6 +81,7 @@ class Job:
     copies_adapter: bool
     generation: Generation | None
     expert_ranks: int
+    can_be_sharded: bool
     is_data_parallel: bool
     sharded_by: str | None
 
@@ -109,8 +111,8 @@ def describe_job(
         rows, rollouts = batch_size * arguments.steps_per_generation, task.rollouts(arguments)
         generation = Generation(rows, max(rows // rollouts.per_row, 1), rollouts.tokens)
         sample = sample.with_completions(generation.new_tokens)
-    # A classifier keeps its padding, since it is given no labels.
-    is_padded = task.scores or sample.has_pictures or unpadding_obstacle(plan.outline) is not None
+    keeps_padding = unpadding_obstacle(plan.outline) or (sample.has_pictures and picture_obstacle(plan.outline))
+    is_padded = task.scores or bool(keeps_padding)  # A classifier is given no labels, and so keeps its padding.
     return Job(
         machine=machine,
         models=models,
@@ -127,6 +129,7 @@ def describe_job(
         copies_adapter=has_reference and plan.starting_adapter is not None,
         generation=generation,
         expert_ranks=expert_ranks,
+        can_be_sharded=task.can_be_sharded,
         is_data_parallel=arguments.world_size > 1 and expert_ranks == 1,
         sharded_by=sharded_by,
     )

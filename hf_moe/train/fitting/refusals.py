@@ -84,5 +84,5 @@ def _quantizing(job: Job) -> list[str]:
 
 
 def _sharding(job: Job) -> list[str]:
-    can_shard = job.head == "cross_entropy" and job.machine.gpu_bytes is not None
+    can_shard = job.can_be_sharded and job.machine.gpu_bytes is not None
     return ["share the model among more GPUs (expert_parallel_size)"] if can_shard else []
