@@ -16,6 +16,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from hf_moe.surgery.export.writing import Report
 
+FORMATS = ("mxfp4", "nvfp4", "int4", "int4_g128", "fp8", "fp8_channel")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="an adapter or a model: a folder or a Hub id")
@@ -23,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--revision", help="the model's branch, tag or commit on the Hub")
     parser.add_argument("--base", help="where the adapter's base is now, if it has moved")
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="by default the base's own")
-    parser.add_argument("--quantize", choices=["mxfp4", "fp8"], help="write the routed experts in this format")
+    parser.add_argument("--quantize", choices=FORMATS, help="write the routed experts in this format")
     parser.add_argument("--adapter", action="store_true", help="write the adapter alone, for vLLM and SGLang")
     parser.add_argument("--server", choices=["vllm", "sglang"], help="with --adapter, for families where they differ")
     parser.add_argument("--overwrite", action="store_true", help="replace a model that OUTPUT_DIR holds")

@@ -14,6 +14,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
     Transpose,
     WeightConverter,
     WeightRenaming,
@@ -37,6 +39,14 @@ class Conversion:
     """Transformers' recipe, or None if the weight is only renamed."""
     is_matched: bool = False
     """Whether a recipe of Transformers matches the keys, even one that leaves weights of these shapes as they are."""
+    is_ours: bool = False
+    """Whether the recipe is one of the `per_expert_converters`, without which Transformers cannot load the keys."""
+
+    @property
+    def only_stacks(self) -> bool:
+        """Whether the recipe stacks a matrix for each expert, and at most joins the rows of several such stacks."""
+        steps = [(type(step), getattr(step, "dim", None)) for step in getattr(self.converter, "operations", ())]
+        return steps in ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)])
 
     @property
     def all_keys(self) -> list[str]:
@@ -67,14 +77,31 @@ class Conversion:
         return [each for value in tensors.values() for each in (value if isinstance(value, list) else [value])]
 
 
+def per_expert_converters(converters: Sequence[WeightConverter]) -> list[WeightConverter]:
+    """Return recipes that stack a matrix for each expert, to be tried after a model's own `converters`.
+
+    Quantization toolkits split the stacks even of families that Transformers knows only stacked, such as Gemma 4.
+    """
+    halves = ["experts.*.gate_proj.weight", "experts.*.up_proj.weight"]
+    ours = [
+        WeightConverter(halves, "experts.gate_up_proj", [MergeModulelist(dim=0), Concatenate(dim=1)]),
+        WeightConverter("experts.*.down_proj.weight", "experts.down_proj", [MergeModulelist(dim=0)]),
+    ]
+    taken = {pattern for converter in converters for pattern in converter.source_patterns}
+    return [each for each in ours if taken.isdisjoint(each.source_patterns)]
+
+
 def find_conversions(model: PreTrainedModel, shapes: Shapes, own_names: bool = False) -> list[Conversion]:
     """Return how `from_pretrained` would fill `model` from weights of these keys and shapes.
 
-    A weight that it would pass over is left out. With `own_names`, it is one that applies no conversion.
+    A weight that it would pass over is left out, unless the `per_expert_converters` take it.
+    With `own_names`, it is one that applies no conversion.
     """
     transforms, state = [] if own_names else get_model_conversion_mapping(model), model.state_dict()
     renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, WeightConverter)]
+    ours = [] if own_names else per_expert_converters(converters)
+    converters += ours
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
 
     found: dict[str, Conversion] = {}
@@ -90,7 +117,8 @@ def find_conversions(model: PreTrainedModel, shapes: Shapes, own_names: bool = F
         if name not in found:
             converter = _settled(by_pattern[pattern], shapes[key] == state[name].shape)
             first, *_ = targets = by_pattern[pattern].target_patterns
-            found[name] = Conversion([name.replace(first, target) for target in targets], {}, converter, True)
+            names, is_ours = [name.replace(first, target) for target in targets], by_pattern[pattern] in ours
+            found[name] = Conversion(names, {}, converter, True, is_ours)
         found[name].keys.setdefault(pattern, []).append(key)
     for conversion in found.values():
         if conversion.converter is not None:

@@ -4,7 +4,7 @@ They hold in Transformers 5.17 to 5.27 and PEFT 0.21 to 0.22.
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import (
     ConversionOps,
+    MergeModulelist,
     WeightConverter,
     WeightRenaming,
     build_glob_alternation,
@@ -70,6 +71,29 @@ class LoadStep(ConversionOps):
         return {} if result is None else {full_layer_name: result}
 
 
+class StackingStep(MergeModulelist):
+    """As `LoadStep`, for a function that takes a list of tensors for each pattern, one for each expert, as stored."""
+
+    hf_quantizer = True
+
+    def __init__(self, function: Callable[[str, dict[str, list[Tensor]]], Tensor]) -> None:
+        super().__init__(dim=0)
+        self.function = function
+
+    def __deepcopy__(self, _: dict) -> "StackingStep":
+        return self
+
+    def convert(self, input_dict: dict[str, Any], full_layer_name: str = "", **_: Any) -> dict[str, Tensor]:
+        lists = {pattern.rstrip("$"): tensors for pattern, tensors in input_dict.items()}
+        return {full_layer_name: self.function(full_layer_name, lists)}
+
+
+def unused_key(model: PreTrainedModel) -> str:
+    """Return a key under which the loader passes over a tensor without reporting it."""
+    model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), "hf_moe_unused"}
+    return "hf_moe_unused"
+
+
 def destinations(model: PreTrainedModel, conversions: list[Any]) -> Callable[[str], tuple[str | None, Any]]:
     """Return a function that says where the loader puts a checkpoint's key.
 
@@ -101,14 +125,21 @@ def with_suffix(converter: WeightConverter, suffix: str) -> WeightConverter:
 
 
 class ExactRenaming(WeightRenaming):
-    """Renames the keys of a checkpoint that are in a table. One pattern for each would be slow to match."""
+    """Renames the keys of a checkpoint that are in a table, and applies to all others the renamings `otherwise`.
 
-    def __init__(self, new_keys: dict[str, str]) -> None:
+    One pattern for each key would be slow to match.
+    """
+
+    def __init__(self, new_keys: dict[str, str], otherwise: Sequence[WeightRenaming] = ()) -> None:
         super().__init__("unused", "unused")
-        self.new_keys = new_keys
+        self.new_keys, self.otherwise = new_keys, otherwise
 
     def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
-        return self.new_keys.get(source_key, source_key), None
+        if source_key in self.new_keys:
+            return self.new_keys[source_key], None
+        for renaming in self.otherwise:
+            source_key, _ = renaming.rename_source_key(source_key)
+        return source_key, None
 
 
 def planned_dtypes(model: PreTrainedModel) -> dict[str, torch.dtype]:

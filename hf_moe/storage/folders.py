@@ -29,7 +29,7 @@ TOKENIZER_FILES = (
     "additional_chat_templates",
 )
 # These are removed with a model that is replaced. Left behind, they would load with its successor or misdescribe it.
-_MODEL_FILES = (*CONFIG_FILES, *WEIGHT_FILES, *TOKENIZER_FILES, "trainer_state.json")
+_MODEL_FILES = (*CONFIG_FILES, *WEIGHT_FILES, *TOKENIZER_FILES, "trainer_state.json", "hf_quant_config.json")
 PARTIAL = ".partial-"  # This is in the name of every file or folder that is still being written.
 # The messages of a full disk. safetensors, tokenizers and torch.save raise errors of their own for it, with no errno.
 _DISK_FULL = re.compile(

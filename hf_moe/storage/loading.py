@@ -30,6 +30,8 @@ from transformers.utils import cached_file
 
 from hf_moe.compat.saving import MISSING_FILE_IS_NONE
 from hf_moe.prepare.quantization import published_format
+from hf_moe.prepare.quantization.config import stated_quantization
+from hf_moe.prepare.quantization.toolkits.settings import with_modelopt_file
 from hf_moe.reports.figures import LogHistory
 from hf_moe.storage.folders import TOKENIZER_FILES, WEIGHT_FILES, files_matching
 
@@ -76,9 +78,12 @@ def read_config(name: Name, revision: str | None = None, **options: Any) -> PreT
     """Return the config of the model `name`."""
     place = file_options(options)
     try:
-        return AutoConfig.from_pretrained(locate(name, place["subfolder"]), revision=revision, **place)
+        config = AutoConfig.from_pretrained(path := locate(name, place["subfolder"]), revision=revision, **place)
     except (StrictDataclassError, TypeError) as error:
         raise ValueError(f"The config.json of {name} is not valid. {error}") from error
+    if stated := stated_quantization(with_modelopt_file(config, path, revision=revision, **place)):
+        config.quantization_config = stated  # Kimi K2.5 has it only in its text model's config.
+    return config
 
 
 def stored_format(config: PreTrainedConfig) -> str | None:

@@ -5,6 +5,7 @@ import torch
 from hf_moe import ExpertQuantizationConfig, quantize_experts
 from tests.helpers import perturb
 from tests.prepare.experts.models import build
+from tests.prepare.quantization import toolkits
 from tests.prepare.quantization.publishing import publish
 
 KINDS = {
@@ -17,6 +18,8 @@ KINDS = {
     "saved quantized": ("mixtral", "nf4", None),
     "published in FP8": ("qwen3_moe", "published", None),
     "published in MXFP4": ("gpt_oss", "published", None),
+    "published by ModelOpt": ("qwen3_moe", "modelopt-nvfp4", None),
+    "published in INT4": ("deepseek_v3", "int4", None),
 }
 
 
@@ -25,6 +28,8 @@ def write_checkpoint(kind, folder):
     name, stored, on_load = KINDS[kind]
     if stored == "published":
         publish(name, folder)
+    elif stored in toolkits.LAYOUTS:
+        toolkits.publish(stored, folder, build(name), lambda key, _: "experts." in key or "o_proj" in key)
     else:
         model = perturb(build(name))  # A converted model's experts start out alike.
         (quantize_experts(model, stored) if stored else model).save_pretrained(folder, max_shard_size="300KB")

@@ -17,6 +17,7 @@ from hf_moe.kernels.formats.tables import divide, look_up
 
 RUN = 32
 """Every group is a whole number of runs of this many weights."""
+LARGE_GROUP = 128
 LOWEST, HIGHEST = -8, 7
 VALUES = tuple(map(float, range(LOWEST, HIGHEST + 1)))
 SCALE_DTYPES = {torch.int16: torch.bfloat16, torch.int32: torch.float32}
@@ -36,7 +37,7 @@ def pack(integers: Tensor) -> Tensor:
 
 
 def _encode(group: int, scales_dtype: torch.dtype, weight: Tensor) -> tuple[Tensor, Tensor]:
-    scales = group_scales(weight, group, SCALE_DTYPES[scales_dtype])
+    scales = group_scales(weight, group, torch.bfloat16).to(SCALE_DTYPES[scales_dtype])  # as an export stores them
     steps = scales.float().repeat_interleave(group, 1)[:, : weight.shape[1]]
     return pack((weight / steps).round().clamp(LOWEST, HIGHEST)), scales.view(scales_dtype)
 
@@ -61,6 +62,6 @@ def _format(name: str, group: int, scales_dtype: torch.dtype, cuda_scale: str) -
     )
 
 
-INT4 = _format("int4", 32, torch.int16, "bf16")
-INT4_G128 = _format("int4_g128", 128, torch.int32, "float")
-INT4_F32 = _format("int4_f32", 32, torch.int32, "float")
+INT4 = _format("int4", RUN, torch.int16, "bf16")
+INT4_G128 = _format("int4_g128", LARGE_GROUP, torch.int32, "float")
+INT4_F32 = _format("int4_f32", RUN, torch.int32, "float")

@@ -12,6 +12,8 @@ from hf_moe.prepare.quantization.config import METHOD, ExpertQuantizationConfig,
 from hf_moe.prepare.quantization.modules import quantized_format
 from hf_moe.prepare.quantization.published import PUBLISHED_METHOD, published_format
 from hf_moe.prepare.quantization.quantizing import quantize_experts
+from hf_moe.prepare.quantization.toolkits.loading import TOOLKIT_METHOD
+from hf_moe.prepare.quantization.toolkits.settings import METHODS, with_modelopt_file
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder", "trust_remote_code")
 _NOT_OVERRIDES = ("dtype", "torch_dtype", "quantization_config", "experts_implementation", *_HUB_OPTIONS)
@@ -20,26 +22,30 @@ _NOT_OVERRIDES = ("dtype", "torch_dtype", "quantization_config", "experts_implem
 def load_packed(
     name_or_path: str | os.PathLike[str], format: str | None = None, *, auto_class: Any = None, **kwargs: Any
 ) -> PreTrainedModel:
-    """Load an MoE with its experts quantized. Those that were published in MXFP4 or block FP8 keep every bit.
+    """Load an MoE with its experts quantized. Those published in MXFP4, NVFP4, INT4 or FP8 keep every bit.
 
     A checkpoint that lacks a weight, or whose tensors do not match its config, is refused.
 
     Args:
         name_or_path: A folder or a Hub id, as for `from_pretrained`.
-        format: "nf4", "mxfp4" or "fp8". By default it is the checkpoint's own, and the checkpoint must have one.
+        format: One that `quantize_experts` takes. By default it is the checkpoint's own, which must have one.
         auto_class: The class that loads the model. By default it is the one that saved the checkpoint, so that a
             vision-language model keeps its vision tower.
         **kwargs: Options for `from_pretrained`, such as `dtype` or `device_map`.
     """
     config = copy.deepcopy(kwargs.pop("config", None))
     config = config or AutoConfig.from_pretrained(name_or_path, **{k: kwargs[k] for k in _HUB_OPTIONS if k in kwargs})
+    config = with_modelopt_file(config, name_or_path, **kwargs)
     for name in [name for name in kwargs if hasattr(config, name) and name not in _NOT_OVERRIDES]:
         setattr(config, name, kwargs.pop(name))  # such as num_labels; from_pretrained sets none on a config it is given
     wanted, stated = format and ExpertQuantizationConfig(format), stated_quantization(config)
     method = stated.get("quant_method")
     if published := published_format(config):
         vars(config.get_text_config()).pop("quantization_config", None)
-        config.quantization_config = {"quant_method": PUBLISHED_METHOD, "format": published, "stated_method": method}
+        reader = {"quant_method": PUBLISHED_METHOD, "stated_method": method}
+        config.quantization_config = {"format": published} | (
+            {"quant_method": TOOLKIT_METHOD} if method in METHODS else reader
+        )
     elif method not in (None, METHOD) and not stated.get("dequantize"):
         raise ValueError(f"{name_or_path} is quantized by {method!r}, which hf_moe cannot read. Use its 16-bit source.")
     elif method != METHOD and not wanted:
@@ -52,7 +58,7 @@ def load_packed(
     model, report = load(name_or_path, config=config, output_loading_info=True, **kwargs)
     if missing := sorted(key for key in report["missing_keys"] if not _is_new_head(model, key)):
         raise ValueError(f"{name_or_path} lacks {missing[0]}. Save or download it again.")
-    return model if format is None or format == quantized_format(model) else quantize_experts(model, format)
+    return model if format in (None, published, quantized_format(model)) else quantize_experts(model, format)
 
 
 def _saved_class(config: PreTrainedConfig) -> Any:

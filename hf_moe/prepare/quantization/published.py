@@ -17,6 +17,7 @@ from hf_moe.prepare.quantization.config import ExpertQuantizationConfig, stated_
 from hf_moe.prepare.quantization.loading import ExpertQuantizer
 from hf_moe.prepare.quantization.modules import ExpertWeight, quantizable_weights
 from hf_moe.prepare.quantization.stored import WAY_ROUND, Source, check_complete, check_source, find_sources
+from hf_moe.prepare.quantization.toolkits import settings as toolkits
 
 PUBLISHED_METHOD = "hf_moe_published"
 _KEEP_BLOCKS = (MergeModulelist, Concatenate, Transpose)
@@ -27,6 +28,8 @@ def published_format(config: PreTrainedConfig) -> str | None:
     """Return the format of the experts of a checkpoint that was published in one of ours, and otherwise None."""
     stated = {"expert_dtype": getattr(config, "expert_dtype", None)} | stated_quantization(config)
     method, block = stated.get("quant_method"), stated.get("weight_block_size")
+    if method in toolkits.METHODS:
+        return toolkits.experts_format(stated)
     if method == "fp8" and tuple(block or ()) != fp8.FP8.block:
         raise ValueError(
             f"This FP8 checkpoint has weight_block_size={block}, but hf_moe reads blocks of {fp8.BLOCK} by "

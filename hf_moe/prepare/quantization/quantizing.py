@@ -20,7 +20,7 @@ def quantize_experts(model: Model, format: str) -> Model:
     Args:
         model: One of Transformers' MoEs, a converted model, or a module with `FeedForwardExperts`, with or without
             adapters. Experts that are quantized in another format are rounded again.
-        format: "nf4", "mxfp4" or "fp8".
+        format: "nf4", "mxfp4", "nvfp4", "int4", "int4_g128", "fp8" or "fp8_channel".
     """
     config = ExpertQuantizationConfig(format)
     weights = quantizable_weights(model, format)

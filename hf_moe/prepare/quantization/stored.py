@@ -39,7 +39,7 @@ def find_sources(
     model: PreTrainedModel, files: list[str], conversions: list[Any], layout: PublishedLayout
 ) -> dict[str, list[Source]]:
     """Return the sources of the model's parameters, by the model's key. This reads no tensor."""
-    stored, destination = _read_headers(files), destinations(model, conversions)
+    stored, destination = read_headers(files), destinations(model, conversions)
     parameters = dict(model.named_parameters())
     sources: dict[str, list[Source]] = {}
     for values in stored.values():
@@ -88,7 +88,8 @@ def check_complete(key: str, sources: list[Source], elements: int) -> None:
         )
 
 
-def _read_headers(files: list[str]) -> dict[str, StoredTensor]:
+def read_headers(files: list[str]) -> dict[str, StoredTensor]:
+    """Return what the headers of these files say about each tensor, by its key."""
     if not files or not all(str(file).endswith(".safetensors") for file in files):
         raise ValueError(
             "load_packed reads published weights only from safetensors files. Convert the checkpoint first."

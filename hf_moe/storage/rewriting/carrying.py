@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -44,15 +44,15 @@ def carry_over(base: Name, revision: str | None, folder: Path) -> None:
     carry_files(base, revision, folder)
 
 
-def carry_files(base: Name, revision: str | None, folder: Path) -> None:
-    """Copy to `folder` the files of the model `base` that it lacks, other than weights, cards and logs."""
+def carry_files(base: Name, revision: str | None, folder: Path, outdated: Collection[str] = ()) -> None:
+    """Copy to `folder` the files of the model `base` that it lacks, but for weights, cards, logs and the `outdated`."""
     has_tokenizer = (folder / "tokenizer_config.json").exists()
     source = _local_files(base, revision)
     replaced = files_matching(source, TOKENIZER_FILES) if has_tokenizer else []
     replaced = [path for path in replaced if path.name not in (*_VOCABULARY_FILES, *_TEMPLATE_HOLDERS)]
     for path in _carried_files(source):
         target = folder / path.relative_to(source)
-        if not target.exists() and not {path, path.parent} & {*replaced}:
+        if not target.exists() and path.name not in outdated and not {path, path.parent} & {*replaced}:
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, target)
     share_chat_template(folder)

@@ -6,58 +6,23 @@ the length of a JSON header, that header, and the tensors' bytes.
 """
 
 import json
-import math
 import shutil
 import zipfile
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME
 
+from hf_moe.prepare.quantization.headers import DTYPES, TensorSpec
 from hf_moe.storage.loading import Name, find_file
 
-_DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "F8_E8M0": torch.float8_e8m0fnu,
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "I16": torch.int16,
-    "I8": torch.int8,
-    "U8": torch.uint8,
-    "BOOL": torch.bool,
-}
-_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _COPY_BYTES = 2**26  # A tensor is copied in pieces of about this size.
 _SHARD_BYTES = 5 * 10**9
-
-
-class TensorSpec(NamedTuple):
-    """The dtype and the shape of a stored tensor."""
-
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> "TensorSpec":
-        return cls(tensor.dtype, tuple(tensor.shape))
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-    @property
-    def row_bytes(self) -> int:
-        """The size of one step along the first axis."""
-        return math.prod(self.shape[1:]) * self.dtype.itemsize
 
 
 class Checkpoint:
@@ -113,7 +78,7 @@ class Checkpoint:
             for key, entry in header.items():
                 begin, end = entry["data_offsets"]
                 specs[key], self._offsets[key] = (
-                    TensorSpec(_DTYPES[entry["dtype"]], tuple(entry["shape"])),
+                    TensorSpec(DTYPES[entry["dtype"]], tuple(entry["shape"])),
                     start + begin,
                 )
                 if end - begin != specs[key].nbytes or start + end > size:

@@ -1,15 +1,14 @@
 """The layouts in which checkpoints store a weight: plain, or as codes and scales under two keys."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from hf_moe.kernels.formats import FORMATS, fp8, mxfp4
-from hf_moe.storage.rewriting.checkpoint import TensorSpec
+from hf_moe.prepare.quantization.headers import TensorSpec
 from hf_moe.storage.rewriting.rounding import E2M1, E4M3, grid_of, round_keeping_change
 
 Shape = tuple[int, ...]
@@ -81,24 +80,23 @@ class BlockFp8:
         values, scales = tensors
         return fp8.scaled(values, fp8.scale_values(scales))
 
-    def encode(self, before: Tensor | None, after: Tensor) -> tuple[Tensor, ...]:
-        scales = self._scales(after if before is None else before, after)
+    def encode(self, before: Tensor | None, after: Tensor, old_scales: Tensor | None = None) -> tuple[Tensor, ...]:
+        largest = _largest_in_blocks(after)
+        scales = self._scales(after if before is None else before, largest) if old_scales is None else old_scales
+        scales = scales * fp8_doublings(scales, largest)
         values = round_keeping_change(before, after, E4M3, fp8.scaled(torch.ones_like(after), scales))
         stored = scales.to(torch.float8_e8m0fnu).view(self.scale_dtype) if self.scale_dtype in _E8M0 else scales
         return values.to(fp8.E4M3), stored.to(self.scale_dtype)
 
-    def _scales(self, before: Tensor, after: Tensor) -> Tensor:
+    def _scales(self, before: Tensor, largest: Tensor) -> Tensor:
         """Keep the scales of the weight `before`: if it was FP8 already, new ones would round every value again."""
-        old, new = (functional.max_pool2d(x.abs()[None], fp8.BLOCK, ceil_mode=True)[0] for x in (before, after))
-        scales = old.where(old > 0, new.where(new > 0, 1)) / E4M3.largest
+        old = _largest_in_blocks(before)
+        scales = old.where(old > 0, largest.where(largest > 0, 1)) / E4M3.largest
         if self.unscaled:
-            scales = torch.ones_like(scales)
-        elif self.powers_of_two or self.scale_dtype in _E8M0:
-            scales = scales.log2().ceil().exp2()
-        else:
-            scales = scales.to(self.scale_dtype).float()
-        # A block that outgrows its scale by more than half a step has it doubled, which keeps the old values exact.
-        return scales * (new / (scales * (E4M3.largest + 16))).log2().ceil().clamp(min=0).exp2()
+            return torch.ones_like(scales)
+        if self.powers_of_two or self.scale_dtype in _E8M0:
+            return scales.log2().ceil().exp2()
+        return scales.to(self.scale_dtype).float()
 
 
 @dataclass(frozen=True)
@@ -120,7 +118,7 @@ class Mxfp4Blocks:
         return mxfp4.MXFP4.decode(blocks.flatten(1), scales).T
 
     def encode(self, before: Tensor | None, after: Tensor) -> tuple[Tensor, ...]:
-        codes, scales = _encode_mxfp4(None if before is None else before.T, after.T)
+        codes, scales = encode_mxfp4(None if before is None else before.T, after.T)
         return codes.unflatten(1, (-1, mxfp4.BLOCK // 2)), scales
 
 
@@ -143,7 +141,7 @@ class Mxfp4Rows:
         return mxfp4.MXFP4.decode(*(tensor.view(torch.uint8) for tensor in tensors))
 
     def encode(self, before: Tensor | None, after: Tensor) -> tuple[Tensor, ...]:
-        codes, scales = _encode_mxfp4(before, after)
+        codes, scales = encode_mxfp4(before, after)
         return codes.view(torch.int8), scales.view(self.scale_dtype)
 
 
@@ -171,57 +169,19 @@ class OwnFormat:
         raise TypeError("Experts are written in hf_moe's own layout only by save_pretrained.")
 
 
-def find_weights(
-    specs: Mapping[str, TensorSpec], quantization: Mapping[str, Any], transposed: bool
-) -> dict[str, StoredWeight]:
-    """Group the tensors of a checkpoint into weights, each under the key that it would have if it were plain.
+def _largest_in_blocks(matrix: Tensor) -> Tensor:
+    return functional.max_pool2d(matrix.abs()[None], fp8.BLOCK, ceil_mode=True)[0]
 
-    Args:
-        specs: The checkpoint's tensors.
-        quantization: The `quantization_config` of its config.json, or nothing.
-        transposed: Whether the model has its experts as (E, in, out).
+
+def fp8_doublings(scales: Tensor, largest: Tensor) -> Tensor:
+    """Return the powers of two by which `scales` must grow to hold magnitudes up to `largest`, within half a step.
+
+    Doubling a scale keeps the old values exact.
     """
-    if (method := quantization.get("quant_method")) not in (None, "fp8", "mxfp4", "hf_moe"):
-        raise ValueError(f"The model is quantized by {method!r}, which hf_moe cannot read. Use its 16-bit source.")
-    found = (_quantized_weight(key, specs, quantization, transposed) for key in specs)
-    weights = dict(filter(None, found))
-    taken = set()
-    for key, weight in weights.items():
-        for part, spec in weight.encoding.specs(key, weight.shape).items():
-            if specs.get(part) != spec:
-                raise ValueError(f"The checkpoint's {part} is {specs.get(part, 'missing')}, but {method} needs {spec}.")
-            taken.add(part)
-    return weights | {
-        key: StoredWeight(spec.shape, Plain(spec.dtype)) for key, spec in specs.items() if key not in taken
-    }
+    return (largest / (scales * (E4M3.largest + 16))).log2().ceil().clamp(min=0).exp2()
 
 
-def _quantized_weight(
-    key: str, specs: Mapping[str, TensorSpec], quantization: Mapping[str, Any], transposed: bool
-) -> tuple[str, StoredWeight] | None:
-    """Return the weight whose codes are the tensor `key`, or None if that tensor holds no codes."""
-    method, (dtype, shape) = quantization.get("quant_method"), specs[key]
-    if method == "mxfp4" and key.endswith("_blocks"):
-        *experts, width, blocks, _ = shape
-        return key.removesuffix("_blocks"), StoredWeight((*experts, blocks * mxfp4.BLOCK, width), Mxfp4Blocks())
-    if method == "hf_moe" and f"{key}_scales" in specs:
-        (count, height, elements), record = shape, FORMATS[quantization["format"]]
-        width = elements * record.codes_per_element
-        shape = (count, width, height) if transposed else (count, height, width)
-        return key, StoredWeight(shape, OwnFormat(record.name, transposed))
-    if method == "fp8" and dtype in (fp8.E4M3, torch.int8):
-        candidates = (f"{key}_scale_inv", f"{key.removesuffix('.weight')}.scale")
-        if (scale_key := next((name for name in candidates if name in specs), None)) is None:
-            raise ValueError(f"The checkpoint has {key} in FP8, but not its scales. Save or download it again.")
-        if dtype == torch.int8:
-            *rows, half_width = shape
-            return key, StoredWeight((*rows, 2 * half_width), Mxfp4Rows(scale_key, specs[scale_key].dtype))
-        powers_of_two = quantization.get("scale_fmt") == "ue8m0"
-        return key, StoredWeight(shape, BlockFp8(scale_key, specs[scale_key].dtype, powers_of_two))
-    return None
-
-
-def _encode_mxfp4(before: Tensor | None, after: Tensor) -> tuple[Tensor, Tensor]:
+def encode_mxfp4(before: Tensor | None, after: Tensor) -> tuple[Tensor, Tensor]:
     """Return the codes and scales of a matrix whose blocks run along its rows."""
     after = after.contiguous().unflatten(1, (-1, mxfp4.BLOCK))
     before = None if before is None else before.contiguous().view(after.shape)

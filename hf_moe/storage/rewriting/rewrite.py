@@ -11,12 +11,13 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
 from hf_moe.compat.conversions import Conversion, find_conversions
+from hf_moe.kernels.formats import FORMATS
 from hf_moe.storage.rewriting.checkpoint import CheckpointWriter, TensorSpec, write_index
 from hf_moe.storage.rewriting.encodings import Encoding, Plain, StoredWeight
 from hf_moe.storage.rewriting.stored_model import Read, StoredModel
 
 # A weight that is read back may differ from what was meant by this share of its norm. Rounding stays well below.
-_TOLERANCES = {None: 0.01, "fp8": 0.1, "mxfp4": 0.35}
+_TOLERANCES = {None: 0.01} | {name: 0.1 if format.codes_per_element == 1 else 0.35 for name, format in FORMATS.items()}
 
 
 class Change(NamedTuple):
@@ -69,7 +70,7 @@ def rewrite(
                 source.copy(writer, conversion, expert)  # Training left it alone, as it does an expert without tokens.
                 continue
             starts = list((after | moved).values()) if moved else None
-            target.write(writer, conversion, expert, starts, list(after.values()))
+            target.write(writer, conversion, expert, starts, list(after.values()), source if keeps_layout else None)
             encoding = weights[conversion.all_keys[0]].encoding
             for name, meant in after.items():
                 tally.add(name, target.read(name, expert), meant, moved.get(name), encoding)

@@ -30,6 +30,8 @@ class Grid(NamedTuple):
     smallest_normal: float
     largest: float
     is_quantized: bool = False
+    lowest: float | None = None
+    """The lowest value, if it is not the negative of the largest."""
 
     def steps(self, x: Tensor) -> Tensor:
         """Return the distance between the two values on either side of each element of the float32 tensor `x`."""
@@ -40,11 +42,12 @@ class Grid(NamedTuple):
         """Round `x` to the nearest values, after adding to each element its `dither`, a fraction of its step."""
         steps = self.steps(x)
         counts = x / steps if dither is None else torch.addcdiv(dither, x, steps)
-        return counts.round_().mul_(steps).clamp_(-self.largest, self.largest)
+        return counts.round_().mul_(steps).clamp_(self.lowest or -self.largest, self.largest)
 
 
 E2M1 = Grid(eps=0.5, smallest_normal=1.0, largest=6.0, is_quantized=True)
 E4M3 = Grid(eps=2**-3, smallest_normal=2**-6, largest=448.0, is_quantized=True)
+INT4 = Grid(eps=2**-3, smallest_normal=8.0, largest=7.0, is_quantized=True, lowest=-8.0)  # all subnormal: steps of one
 
 
 def grid_of(dtype: torch.dtype) -> Grid:

@@ -15,7 +15,9 @@ from hf_moe.prepare.quantization.config import METHOD, stated_quantization
 from hf_moe.prepare.quantization.modules import expert_weights
 from hf_moe.storage.loading import Name, read_config
 from hf_moe.storage.rewriting.checkpoint import Checkpoint, CheckpointWriter
-from hf_moe.storage.rewriting.encodings import Plain, StoredWeight, find_weights
+from hf_moe.storage.rewriting.encodings import Plain, StoredWeight
+from hf_moe.storage.rewriting.recognition import find_weights
+from hf_moe.storage.rewriting.toolkit_matrix import Context, ToolkitMatrix
 
 Read = Callable[[str, int | None], Tensor]
 """Returns a parameter by its name, in float32. Given an index, it returns that expert of a stack of experts."""
@@ -150,8 +152,12 @@ class StoredModel:
         expert: int | None,
         before: Sequence[Tensor] | None,
         after: Sequence[Tensor],
+        original: "StoredModel | None" = None,
     ) -> None:
-        """Write the parameters of `conversion`, or one `expert` of them, keeping their change from `before`."""
+        """Write the parameters of `conversion`, or one `expert` of them, keeping their change from `before`.
+
+        They keep what they can of the scales in the checkpoint `original`, which has them in the same layout.
+        """
 
         def as_stored(parameters: Sequence[Tensor]) -> list[Tensor]:
             return conversion.to_checkpoint([each if expert is None else each[None] for each in parameters], self.model)
@@ -160,7 +166,11 @@ class StoredModel:
         olds = [None] * len(places) if before is None else as_stored(before)
         for (key, rows), old, new in zip(places, olds, as_stored(after), strict=True):
             shape, encoding = self.weights[key]
-            if encoding.format and new.ndim == 3:
+            if isinstance(encoding, ToolkitMatrix):
+                parts = zip(encoding.names, encoding.specs(key, shape), strict=True)
+                stored = {name: original.checkpoint.read(part) for name, part in parts} if original else {}
+                tensors = encoding.encode(old, new, Context((before or after)[0], after[0], stored))
+            elif encoding.format and new.ndim == 3:
                 each_expert = [encoding.encode(old if old is None else old[i], new[i]) for i in range(len(new))]
                 tensors = tuple(map(torch.stack, zip(*each_expert, strict=True)))
             else:

@@ -60,6 +60,7 @@ class AdaptedModel:
         self.base, self.config = base, read_adapter_config(name, revision)
         structure = placeholder_model(base.config, base.auto_class)
         self.stored = StoredModel.open(base.name_or_path, base.revision, structure)
+        self._stored_formats = {stored_format(base.config), *map(self.stored.format_of, self.stored.stacks)}
         self.model = _tied_as_stored(placeholder_model(base.config, base.auto_class), self.stored)
         """The base with PEFT's layers in it."""
         self._streamed = StreamedModel(self.model, self.trained_on)
@@ -117,7 +118,7 @@ class AdaptedModel:
         """Return whether training quantized the parameter `name` to another format than it is stored in."""
         if name in self.stored.stacks:
             is_left_out = any(f".{name}".endswith(f".{end}") for end in self.base.unquantized)
-            return not is_left_out and self.base.expert_format not in (None, stored_format(self.base.config))
+            return not is_left_out and self.base.expert_format not in (None, *self._stored_formats)
         path, _, kind = name.rpartition(".")
         return kind == "weight" and self.base.load_in_4bit is not None and self.base.load_in_4bit.covers(path)
 

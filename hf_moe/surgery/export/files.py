@@ -10,17 +10,24 @@ from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerB
 from transformers.utils import CHAT_TEMPLATE_FILE, CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from hf_moe.prepare.quantization import without_quantization
+from hf_moe.prepare.quantization.config import MODELOPT
+from hf_moe.prepare.quantization.toolkits.settings import MODELOPT_FILE, modelopt_file
 from hf_moe.storage.loading import Name, find_file, load_tokenizer
 from hf_moe.surgery.runtimes import save_tokenizer, widen_tokenizer_config
 
 
 class ConfigFile:
-    """The config.json of a model, edited as JSON, so that every setting that is not edited stays as it is written."""
+    """The config.json of a model, edited as JSON, so that every setting that is not edited stays as it is written.
+
+    ModelOpt keeps a copy of its settings in a file of its own, or their only one. That is edited along with it.
+    """
 
     def __init__(self, name: Name, revision: str | None) -> None:
         self._original = Path(str(find_file(name, CONFIG_NAME, revision))).read_bytes()
         self._settings = json.loads(self._original)
         self._text = self._settings.get("text_config") or self._settings
+        self._modelopt_file = find_file(name, MODELOPT_FILE, revision)
+        self._modelopt: dict[str, Any] | None = None
 
     def set_head(self, model: PreTrainedModel) -> None:
         """Describe the head of `model`, which the base does not have."""
@@ -53,7 +60,13 @@ class ConfigFile:
             self._settings["dtype"] = name
 
     def set_quantization(self, quantization: dict[str, Any] | None) -> None:
-        if quantization == (self._settings.get("quantization_config") or self._text.get("quantization_config")):
+        holders = [settings for settings in (self._settings, self._text) if settings.get("quantization_config")]
+        if quantization and quantization["quant_method"] == MODELOPT:
+            original = json.loads(Path(self._modelopt_file).read_bytes()) if self._modelopt_file else None
+            self._modelopt = modelopt_file(quantization, original)
+            if not holders and "config_groups" not in quantization:  # These are the file's own settings.
+                return
+        if quantization == next((settings["quantization_config"] for settings in holders), None):
             return
         for settings in (self._settings, self._text):
             for name in settings.keys() - without_quantization(settings).keys() | settings.keys() & {"expert_dtype"}:
@@ -67,6 +80,8 @@ class ConfigFile:
         is_edited = self._settings != json.loads(self._original)
         text = (json.dumps(self._settings, indent=2) + "\n").encode() if is_edited else self._original
         (folder / CONFIG_NAME).write_bytes(text)
+        if self._modelopt is not None:
+            (folder / MODELOPT_FILE).write_text(json.dumps(self._modelopt, indent=4) + "\n")
 
     def _replace(self, name: str, value: Any) -> None:
         """Give the setting `name` this value, wherever the file has it: at the top, or for one of the towers."""

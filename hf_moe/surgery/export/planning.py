@@ -9,9 +9,13 @@ import torch
 from transformers import PreTrainedModel
 
 from hf_moe.compat.conversions import Conversion, find_conversions, kept_in_float32, saved_shapes
-from hf_moe.kernels.formats import FORMATS, fp8, mxfp4
+from hf_moe.kernels.formats import FORMATS, fp8, int4, mxfp4
+from hf_moe.prepare.quantization.toolkits import settings as toolkits
+from hf_moe.prepare.quantization.toolkits.layouts import is_for_serving, new_layout
 from hf_moe.storage.rewriting.encodings import BlockFp8, Encoding, Mxfp4Blocks, Mxfp4Rows, Plain, Shape, StoredWeight
+from hf_moe.storage.rewriting.recognition import PUBLISHED_METHODS
 from hf_moe.storage.rewriting.stored_model import StoredModel
+from hf_moe.storage.rewriting.toolkit_matrix import ToolkitMatrix
 
 Weights = dict[str, StoredWeight]
 
@@ -42,17 +46,18 @@ def plan_weights(
         dtype: The dtype that the user asked for, if any.
         format: The format that the user asked for the routed experts, if any.
     """
-    is_published = source.quantization.get("quant_method") in ("fp8", "mxfp4")
-    own_formats = {source.format_of(name) for name in source.stacks} if is_published else set()
+    is_published = source.quantization.get("quant_method") in PUBLISHED_METHODS
+    own_formats = {own for name in source.stacks if (own := source.format_of(name))}
+    own_formats |= {own.partition("_")[0] for own in own_formats}  # "int4" stands for the base's kind of INT4 too
     by_default = format is None and dtype is None and not any(name in changed for name in source.stacks)
     keeps_format = is_published and (by_default or (format is not None and format in own_formats))
 
-    weights = _plain_weights(source, changed, model, dtype)
+    weights = _plain_weights(source, _shapes(source, model, keeps_format), changed, model, dtype)
     if keeps_format:
         quantized = {
             key: _as_stored(source, weight) for key, weight in source.weights.items() if weight.encoding.format
         }
-        # Unless the user asks for it, what the adapter changed is not rounded to 8 bits again.
+        # Unless the user asks for it, what the adapter changed is not quantized again.
         expanded = _with_joined(_keys_of(source, changed), quantized) if format is None else set()
         weights |= {key: weight for key, weight in quantized.items() if key not in expanded}
         new = [key for key in weights if key in expanded or key not in source.weights]
@@ -78,15 +83,30 @@ def _as_stored(source: StoredModel, weight: StoredWeight) -> StoredWeight:
     return weight
 
 
-def _plain_weights(
-    source: StoredModel, changed: Collection[str], model: PreTrainedModel, dtype: torch.dtype | None
-) -> Weights:
-    """Return every weight of the export, unquantized."""
+def _shapes(source: StoredModel, model: PreTrainedModel, keeps_format: bool) -> dict[str, Shape]:
+    """Return the keys and shapes under which the export has the weights of `source`."""
     shapes = {key: weight.shape for key, weight in source.weights.items()}
-    state, ties = model.state_dict(), model.all_tied_weights_keys
     if source.is_own_format:
-        stored = [name for name in state if source.stores(name)]
-        shapes = {key: shapes[key] for key in source.unknown} | saved_shapes(model, stored)
+        stored = [name for name in model.state_dict() if source.stores(name)]
+        return {key: shapes[key] for key in source.unknown} | saved_shapes(model, stored)
+    if keeps_format or not source.quantization:
+        return shapes
+    # The rest of the base's quantization goes with its format: scales for activations, and stacks that it has split.
+    split = [conversion for conversion in source.conversions if conversion.is_ours]
+    dropped = {*filter(is_for_serving, source.unknown), *(key for conversion in split for key in conversion.all_keys)}
+    stacks = saved_shapes(model, [conversion.names[0] for conversion in split])
+    return {key: shape for key, shape in shapes.items() if key not in dropped} | stacks
+
+
+def _plain_weights(
+    source: StoredModel,
+    shapes: dict[str, Shape],
+    changed: Collection[str],
+    model: PreTrainedModel,
+    dtype: torch.dtype | None,
+) -> Weights:
+    """Return every weight of the export, unquantized. The base's weights have these `shapes` in it."""
+    state, ties = model.state_dict(), model.all_tied_weights_keys
     untied = [name for name in source.model.all_tied_weights_keys if name not in ties]
     if new := [
         name for name in state if not source.stores(name) and (name in untied or not source.conversion_of(name))
@@ -128,8 +148,7 @@ def _quantized_experts(
     if all(len(shape) == 2 for shape in shapes.values()):
         for key, shape in shapes.items():
             _check_shape(shape, shape[1], format)
-            scale_key = f"{key}_scale_inv" if format == "fp8" else f"{key.removesuffix('.weight')}.scale"
-            yield key, StoredWeight(shape, (BlockFp8 if format == "fp8" else Mxfp4Rows)(scale_key))
+            yield key, StoredWeight(shape, _matrix_encoding(key, shape, format))
         return
 
     # Transformers finds the scales of a stack only beside the parameter's own name.
@@ -140,7 +159,7 @@ def _quantized_experts(
         "fp8": not (module.is_transposed or module.has_bias) and (key == first_key or conversion.converter is None),
         "mxfp4": module.has_gate and not conversion.is_matched,  # A recipe would also take the blocks and the scales.
     }
-    if len(shapes) > 1 or not can_be[format]:
+    if len(shapes) > 1 or not can_be.get(format):
         others = [f"--quantize {other}" for other in can_be if can_be[other] and len(shapes) == 1]
         raise ValueError(
             f"Transformers loads no {model.config.model_type} model with experts in {format}. "
@@ -152,12 +171,20 @@ def _quantized_experts(
     yield key, StoredWeight(shape, encoding)
 
 
+def _matrix_encoding(key: str, shape: Shape, format: str) -> Encoding:
+    """Return the usual layout of one expert's matrix in `format`."""
+    if format in toolkits.WRITTEN_FORMATS:
+        return ToolkitMatrix(new_layout(format, shape))
+    return BlockFp8(f"{key}_scale_inv") if format == "fp8" else Mxfp4Rows(f"{key.removesuffix('.weight')}.scale")
+
+
 def _check_shape(matrix: Shape, blocked_side: int, format: str) -> None:
     """Raise unless the blocks of `format` tile the matrix. Transformers works their size out by dividing."""
     if format == "fp8":
         multiple, fits = fp8.BLOCK, all(side < fp8.BLOCK or side % fp8.BLOCK == 0 for side in matrix)
     else:
-        multiple, fits = mxfp4.BLOCK, blocked_side % mxfp4.BLOCK == 0
+        multiple = int4.LARGE_GROUP if format == "int4_g128" else FORMATS[format].width_multiple
+        fits = blocked_side % multiple == 0
     if not fits:
         raise ValueError(
             f"--quantize {format} needs widths that are multiples of {multiple}, but an expert has a matrix of "
@@ -172,7 +199,10 @@ def _quantization_config(weights: Weights, model: PreTrainedModel) -> dict[str, 
     if isinstance(encoding, Mxfp4Blocks):  # Transformers runs this layout only in gpt-oss, and must expand any other.
         is_gpt_oss = model.config.model_type == "gpt_oss"
         return published["mxfp4"] | ({"modules_to_not_convert": _GPT_OSS_PLAIN} if is_gpt_oss else {"dequantize": True})
-    config = published["fp8"] | (mxfp4.DEEPSEEK_V4_LAYOUT.config if encoding.format == "mxfp4" else {})
+    if isinstance(encoding, ToolkitMatrix):
+        config = toolkits.new_settings(encoding.format)
+    else:
+        config = published["fp8"] | (mxfp4.DEEPSEEK_V4_LAYOUT.config if encoding.format == "mxfp4" else {})
     plain = [key for key, weight in weights.items() if not weight.encoding.format]
     linear = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
     return _with_plain_modules(config, [*_module_names(plain, weights), *linear])
@@ -180,6 +210,8 @@ def _quantization_config(weights: Weights, model: PreTrainedModel) -> dict[str, 
 
 def _with_plain_modules(config: dict[str, Any], modules: list[str]) -> dict[str, Any]:
     """Add `modules` to those that `config` calls unquantized. Without such a list, the head is left out by default."""
+    if modules and config["quant_method"] in toolkits.METHODS:
+        return toolkits.with_plain_modules(config, modules)
     if not modules or config["quant_method"] != "fp8":
         return config
     lists = [name for name in ("modules_to_not_convert", "ignored_layers") if config.get(name)]

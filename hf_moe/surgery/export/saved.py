@@ -7,6 +7,7 @@ import torch
 from transformers import PreTrainedModel
 
 from hf_moe.prepare.quantization.config import METHOD, stated_quantization
+from hf_moe.prepare.quantization.toolkits.settings import MODELOPT_FILE
 from hf_moe.prepare.sites import require_moe
 from hf_moe.storage.adapters import is_adapter, read_adapter_config
 from hf_moe.storage.bases import Base, find_base
@@ -18,6 +19,7 @@ from hf_moe.storage.rewriting.rewrite import Change
 from hf_moe.storage.rewriting.streamed import StreamedModel
 from hf_moe.surgery.export.adapter import AdaptedModel
 from hf_moe.surgery.export.files import ConfigFile, write_trained_files
+from hf_moe.surgery.export.heads import without_old_head
 from hf_moe.surgery.export.saved_converted import export_converted
 from hf_moe.surgery.export.writing import Report, Request, open_stock, write_checked
 from hf_moe.surgery.runtimes import pitfalls
@@ -56,7 +58,7 @@ def _export_stock(request: Request) -> Report:
     with model_folder(request.output_dir, request.overwrite) as folder:
         config_file = ConfigFile(request.model, request.revision)
         report, model = write_checked(request, source, Change((), source.read), expected, config_file, folder)
-        carry_files(request.model, request.revision, folder)
+        carry_files(request.model, request.revision, folder, outdated=[MODELOPT_FILE])
     _announce(request, model, request.model)
     return report
 
@@ -70,6 +72,7 @@ def _export_adapter(request: Request, base: Base) -> Report:
     config_file.override(base.config_overrides, base.config.get_text_config().attribute_map)
     if not all(map(source.conversion_of, source.shapes)):
         config_file.set_head(source.model)
+        source = without_old_head(source, base)
     if (size := adapted.model.config.get_text_config().vocab_size) != source.model.config.get_text_config().vocab_size:
         config_file.set_vocabulary(size)
     if not all(torch.equal(*map(adapted.merged, pair)) for pair in _ties_at_stake(source.model, change)):
@@ -77,7 +80,7 @@ def _export_adapter(request: Request, base: Base) -> Report:
     with model_folder(request.output_dir, request.overwrite) as folder:
         report, model = write_checked(request, source, change, adapted.probe(), config_file, folder)
         write_trained_files(request.model, request.revision, base.name_or_path, base.revision, folder)
-        carry_files(base.name_or_path, base.revision, folder)
+        carry_files(base.name_or_path, base.revision, folder, outdated=[MODELOPT_FILE])
     _announce(request, model, base.name_or_path)
     return report
 

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
+from hf_moe.kernels.formats import FORMATS
 from hf_moe.prepare.lora.four_bit import FourBitLayers
 from hf_moe.prepare.quantization.config import stated_quantization
 from hf_moe.prepare.sites import find_moe
@@ -26,7 +27,8 @@ def expert_format(name: str, config: PreTrainedConfig, settings: AdapterSettings
         raise ValueError(f"{name} is quantized by {method!r}, which cannot be trained here. Use its 16-bit source.")
     if own and not settings.use_peft:
         raise ValueError(f"The experts of {name} are quantized as {own}, so only an adapter can train. Set use_peft.")
-    return settings.expert_quantization or ("nf4" if settings.load_in_4bit and own != "mxfp4" else own)
+    has_4_bits = own is not None and FORMATS[own].codes_per_element == 2
+    return settings.expert_quantization or ("nf4" if settings.load_in_4bit and not has_4_bits else own)
 
 
 def quantize_linear_layers(model: Any, device: torch.device) -> None:
