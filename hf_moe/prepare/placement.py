@@ -137,8 +137,9 @@ def _find_layers(loader: Loader, new_format: str | None) -> list[_Layer]:
     if not isinstance(quantizer, ExpertQuantizer):
         for site in find_moe(loader.model):
             if empty := dict(site.experts.named_parameters(recurse=False)):
-                size = LayerSize(site.num_experts, sum(parameter.nbytes for parameter in empty.values()))
-                layers.append(_Layer(prefixes[site.experts], site.experts, empty, {}, size, size.nbytes))
+                nbytes = sum(weight.nbytes for name, weight in empty.items() if not name.endswith("_bias"))
+                size = LayerSize(site.num_experts, nbytes)
+                layers.append(_Layer(prefixes[site.experts], site.experts, empty, {}, size, nbytes))
         return layers
 
     for module in dict.fromkeys(weight.module for weight in quantizer.plain_shapes):

@@ -1,6 +1,7 @@
 """Loading with `offload_experts=True` gives the model of an ordinary load, and refuses what that refuses."""
 
 import copy
+import os
 import re
 from pathlib import Path
 
@@ -9,12 +10,12 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from hf_moe import ExpertQuantizationConfig, find_moe, load_moe, load_packed
+from hf_moe import ExpertQuantizationConfig, MoEConfig, convert_to_moe, find_moe, load_moe, load_packed
 from hf_moe.compat.loader import Loader
 from hf_moe.prepare import placement
 from hf_moe.prepare.offload import host_memory, loading, offloadable_parameters, offloaded_parameters
 from hf_moe.prepare.quantization import quantized_format
-from tests.helpers import random_ids, slow_but
+from tests.helpers import perturb, random_ids, slow_but, tiny_model
 from tests.prepare.checkpoints import KINDS, write_checkpoint
 from tests.prepare.experts.models import build, lora_config
 from tests.prepare.quantization.publishing import as_fp8, damage, is_projection, publish, publish_model
@@ -40,7 +41,7 @@ def assert_same_model(offloaded, resident):
     assert type(offloaded) is type(resident) and offloaded.config.to_dict() == resident.config.to_dict()
     ids = random_ids().to(resident.device) % 64
     with torch.no_grad():  # The CPU rounds differently with weights that lie unaligned in a mapped file.
-        torch.testing.assert_close(offloaded(ids).logits, resident(ids).logits)
+        torch.testing.assert_close(*(model(ids, use_cache=False).logits for model in (offloaded, resident)))
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -171,6 +172,25 @@ def test_a_damaged_checkpoint_is_refused(fault, stored, parts, tmp_path):
     damage(tmp_path, *DAMAGE[fault])
     with pytest.raises(ValueError, match=r"experts.*(download it again|16-bit source)"):
         load_moe(tmp_path, offload_experts=True, **NF4 if stored == "quantized on load" else {})
+
+
+def test_a_file_that_is_cut_short_is_refused(tmp_path):
+    build("mixtral").save_pretrained(tmp_path)
+    os.truncate(tmp_path / "model.safetensors", 100_000)
+    with pytest.raises(OSError, match="are damaged"):
+        load_moe(tmp_path, offload_experts=True)
+
+
+def test_a_checkpoint_of_the_trained_weights_alone_loads_and_low_rank_experts_are_refused(parts, tmp_path):
+    tiny_model().save_pretrained(tmp_path / "dense")
+    for name, rank in {"full": None, "low-rank": 2}.items():
+        dense = AutoModelForCausalLM.from_pretrained(tmp_path / "dense")
+        model = convert_to_moe(dense, MoEConfig(num_experts=4, freeze_dense=True, expert_rank=rank))
+        perturb(model).save_pretrained(tmp_path / name, trained_only=True)
+    assert_same_model(load_moe(tmp_path / "full", offload_experts=True, device_map="cpu"), load_moe(tmp_path / "full"))
+    assert parts
+    with pytest.raises(ValueError, match="only stacked feed-forward experts stream"):
+        load_moe(tmp_path / "low-rank", offload_experts=True)
 
 
 def test_arguments_that_cannot_apply_are_refused_before_reading(parts, tmp_path):

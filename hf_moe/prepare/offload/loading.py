@@ -9,7 +9,6 @@ from torch import nn
 from hf_moe.compat.loader import sole_device
 from hf_moe.prepare.offload.host_memory import check_host_memory, pinned_empty
 from hf_moe.prepare.offload.placement import kept_layers, offload_experts
-from hf_moe.prepare.offload.stream import offloadable_parameters
 from hf_moe.prepare.placement import LayerSize, Placement, Share
 from hf_moe.prepare.sites import find_moe
 
@@ -42,10 +41,9 @@ class Offloading(Placement):
         return [share if index in kept else share._replace(allocate=on_host) for index, share in enumerate(shares)]
 
     def after_loading(self, model: nn.Module) -> None:
-        """Freeze the experts' weights, which the loader makes trainable."""
+        """Freeze the experts, which the loader makes trainable."""
         for site in find_moe(model):
-            for weight in offloadable_parameters(site.experts).values():
-                weight.requires_grad_(False)
+            site.experts.requires_grad_(False)
 
     def finish(self, model: Any) -> Any:
         return offload_experts(model, self.keep_gib).to(self.device)
