@@ -28,7 +28,7 @@ test-gpu: $(VENV)/.installed-dev
 	$(BIN)/pytest -m "gpu or multi_gpu" --require-gpu
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(MEMCHECK) $(BIN)/pytest tests/kernels -m sanitize --require-gpu
 
-# The GPU tests again, as on cards with 99 and 163 KB of shared memory. For a few: make test-other-cards CARD_TESTS=sanitize
+# The GPU tests again, as on cards with 99 and 163 KB of shared memory. CARD_TESTS=sanitize runs just a few.
 CARD_TESTS ?= gpu
 .PHONY: test-other-cards
 test-other-cards: $(VENV)/.installed-dev
@@ -43,6 +43,12 @@ test-types: $(VENV)/.installed-dev
 test-harness: $(VENV)/.installed-dev
 	$(BIN)/pip install --quiet lm-eval
 	$(BIN)/pytest tests/cli/check_harness.py
+
+.PHONY: test-publishers
+test-publishers: $(VENV)/.installed-dev
+	$(BIN)/pip install --quiet --upgrade --no-deps --target $(VENV)/publishers compressed-tensors nvidia-modelopt
+	$(BIN)/pip install --quiet loguru nvidia-ml-py omegaconf "pulp<4" pydantic scipy
+	PYTHONPATH=$(abspath $(VENV))/publishers $(BIN)/pytest tests/prepare/quantization/check_publishers.py
 
 # Needs llama-server on the PATH. If convert_hf_to_gguf.py does not lie beside it: make test-runtimes LLAMA_CPP=FOLDER
 LLAMA_CPP ?= $(dir $(shell command -v llama-server))

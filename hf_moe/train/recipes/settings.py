@@ -64,7 +64,7 @@ class AdapterSettings:
             of shared experts and of dense MLPs.
         lora_target_parameters: The stacked weights to adapt; by default the experts'.
         lora_modules_to_save: Modules to train in full, and to save with the adapter.
-        expert_quantization: Quantize the frozen experts as nf4, mxfp4 or fp8.
+        expert_quantization: Quantize the frozen experts in this format.
         load_in_4bit: Quantize the experts, and with bitsandbytes the other linear layers too.
     """
 
@@ -76,15 +76,17 @@ class AdapterSettings:
     lora_target_modules: Names = None
     lora_target_parameters: Names = None
     lora_modules_to_save: Names = None
-    expert_quantization: Literal["nf4", "mxfp4", "fp8"] | None = None
+    expert_quantization: Literal["nf4", "mxfp4", "nvfp4", "int4", "int4_g128", "fp8", "fp8_channel"] | None = None
     load_in_4bit: bool = False
 
     def __post_init__(self) -> None:
         for field in fields(self):
             if not self.use_peft and getattr(self, field.name) != field.default:
                 raise ValueError(f"{field.name} applies only where an adapter is trained. Set use_peft, or remove it.")
-        if self.load_in_4bit and self.expert_quantization == "fp8":
-            raise ValueError("load_in_4bit asks for experts in 4 bits, and expert_quantization=fp8 for 8. Keep one.")
+        if self.load_in_4bit and (format := self.expert_quantization) in ("fp8", "fp8_channel"):
+            raise ValueError(
+                f"load_in_4bit asks for experts in 4 bits, and expert_quantization={format} for 8. Keep one."
+            )
         if isinstance(self.lora_target_modules, str):
             try:
                 re.compile(self.lora_target_modules)
