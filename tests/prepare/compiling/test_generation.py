@@ -177,6 +177,24 @@ def test_rows_with_one_prompt_may_take_different_adapters():
 
 
 @pytest.mark.gpu
+def test_a_large_batch_in_bfloat16_gives_the_logits_of_plain_steps():
+    model = quantize_experts(build("qwen3_moe", num_experts=32, num_experts_per_tok=8).bfloat16(), "nf4")
+    compiled, plain = pair(adapt(model, target_modules=["q_proj", "k_proj", "v_proj", "o_proj"]), "cuda")
+    script, steps = torch.randint(2, 64, (40, 17), device="cuda"), []
+
+    def follow_the_script(ids, logits):
+        steps.append(logits.clone())
+        return torch.zeros_like(logits).scatter_(1, script[:, ids.shape[1], None], 1.0)
+
+    for each in (compiled, plain):
+        tokens(each, rows=[0, 1] * 20, min_new_tokens=0, logits_processor=[follow_the_script])
+    ours, theirs = torch.stack(steps).chunk(2)
+    errors = (ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)
+    assert errors.quantile(0.75) < 0.03  # Where a near tie in a router falls the other way, they differ by more.
+    assert any(steps_of(compiled).graphs.values())
+
+
+@pytest.mark.gpu
 def test_a_model_that_waits_for_the_gpu_is_not_captured():
     compiled, plain = pair(build("mixtral"), "cuda")
     compiled.lm_head.register_forward_pre_hook(lambda _, inputs: inputs if inputs[0].isfinite().all() else None)
