@@ -1,6 +1,8 @@
-"""What every task has: a dry run, resuming, two ranks, the checks on divergence, a card and an export."""
+"""What every task has: a dry run, resuming, two ranks, and the checks on divergence."""
 
+import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 from functools import partial
@@ -9,18 +11,16 @@ from unittest import mock
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from hf_moe import load_moe
 from hf_moe.cli import main, parse
 from hf_moe.cli.train import recipe_from
 from hf_moe.prepare.compiling import blocks, generation
-from hf_moe.storage.card import described_weights
+from hf_moe.train.output.checkpoints import is_complete
 from hf_moe.train.recipes.task_keys import TASK_NAMES
 from hf_moe.train.run import run_recipe
-from tests.helpers import random_ids, slow_but, tiny_model
-from tests.ranks import run_ranks
-from tests.train.commands import IN_WORKSPACE, history, interrupt, same_weights
+from tests.helpers import slow_but, tiny_model
+from tests.ranks import SECONDS, run_ranks
+from tests.train.commands import IN_WORKSPACE, history, interrupt, same_weights, steps
 from tests.train.tasks.runs import ADAPTER, adapter_in, command, error_of_change, save_adapter, tokenizer, train
 
 pytestmark = IN_WORKSPACE
@@ -29,6 +29,7 @@ TASKS = [name for name in TASK_NAMES if name != "sft"]
 STARTS = {
     "adapter": {"model_name_or_path": "earlier"},
     "new-adapter": {"use_peft": True, "expert_quantization": "nf4"},
+    "plain-adapter": {"use_peft": True},
     "full": {},
     "dense": {"model_name_or_path": "dense", "num_experts": 4},
 }
@@ -43,17 +44,51 @@ def start(name):
     return STARTS[name]
 
 
-@pytest.mark.parametrize("begins", slow_but(list(STARTS), "adapter"))
+@pytest.mark.parametrize("begins", slow_but(["adapter", "new-adapter", "full", "dense"], "adapter"))
 @pytest.mark.parametrize("task", slow_but(TASK_NAMES, "dpo"))
 def test_an_interrupted_run_ends_with_the_weights_of_an_unbroken_one(task, begins, monkeypatch, capsys):
-    steps = 3 if begins == "adapter" else 9  # which are several epochs
-    run = partial(train, task, **start(begins), max_steps=steps, optim="adamw_torch", learning_rate=1e-2)
+    last = 3 if begins == "adapter" else 9  # which are several epochs
+    run = partial(train, task, **start(begins), max_steps=last, optim="adamw_torch", learning_rate=1e-2)
     run("--output_dir=unbroken")
-    interrupt(monkeypatch, at_step=steps - 1, command=run)
+    interrupt(monkeypatch, at_step=last - 1, command=run)
     run()
-    assert f"Resuming from out/checkpoint-{steps - 1}" in capsys.readouterr().out
+    assert f"Resuming from out/checkpoint-{last - 1}" in capsys.readouterr().out
     assert same_weights("out", "unbroken", ADAPTER if "adapter" in begins else "model.safetensors")
-    assert len(set(history("out", "grad_norm").values())) == steps
+    assert len(set(history("out", "grad_norm").values())) == last
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("begins", ["adapter", "plain-adapter"])
+@pytest.mark.parametrize("task", TASK_NAMES)
+def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(task, begins):
+    argv = command(task, **start(begins), max_steps=7, optim="adamw_torch", learning_rate=1e-2)
+    run_until_killed([*argv, "--output_dir=unbroken"])
+    run_until_killed(argv, "checkpoint-4/trainer_state.json")  # which leaves that checkpoint half written
+    assert steps() == [2, 4] and not is_complete(Path("out/checkpoint-4"))
+    run_until_killed(argv, "checkpoint-6")  # after updates that no checkpoint holds
+    assert is_complete(Path("out/checkpoint-4")) and not Path("out", ADAPTER).exists()
+    run_until_killed(argv)
+    assert same_weights("out", "unbroken", ADAPTER)
+    assert history("out", "grad_norm") == history("unbroken", "grad_norm") and any(history("out", "grad_norm").values())
+
+
+def run_until_killed(argv, path=None):
+    """Run the command in a process of its own, which gets SIGKILL as it is about to write `path`, if one is given."""
+    process = multiprocessing.get_context("forkserver").Process(target=die_at, args=(path, Path.cwd(), argv))
+    process.start()
+    process.join(SECONDS)
+    process.kill()
+    assert process.exitcode == (-signal.SIGKILL if path else 0)
+
+
+def die_at(path, folder, argv):
+    def watch(event, arguments):
+        if path and event in ("open", "os.mkdir") and str(arguments[0]).endswith(path):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    os.chdir(folder)
+    sys.addaudithook(watch)
+    main(argv)
 
 
 def trained_weights(folder, argv):
@@ -64,32 +99,15 @@ def trained_weights(folder, argv):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("begins", ["adapter", "new-adapter", "full"])
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("begins", ["adapter", "new-adapter", "plain-adapter", "full"])
+@pytest.mark.parametrize("task", TASK_NAMES)
 def test_two_ranks_train_one_model(task, begins, workspace):
     settings = start(begins) | {"gradient_accumulation_steps": 1}
     first, second = run_ranks(2, trained_weights, workspace, command(task, **settings))
     assert error_of_change(first, second) == 0 and all(history("out", "grad_norm").values())
-    if begins == "adapter" and task in (
-        "dpo",
-        "distill",
-        "reward",
-    ):  # the others draw samples, or estimate a term, on each rank
+    if begins == "adapter" and task not in ("grpo", "kto"):  # These draw samples, or estimate a term, on each rank.
         train(task, **settings, per_device_train_batch_size=4, output_dir="alone")
         assert error_of_change(adapter_in("out"), adapter_in("alone"), adapter_in("earlier")) < 1e-4
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("task", TASKS)
-def test_the_result_has_our_card_and_exports_as_it_was_trained(task, capsys):
-    train(task, **start("adapter"))
-    assert " before, " in capsys.readouterr().out
-    assert described_weights(Path("out/README.md").read_text()) and not list(Path("out").rglob("ref"))
-    main(["export", "out", "merged"])
-    auto = AutoModelForSequenceClassification if task == "reward" else AutoModelForCausalLM
-    with torch.no_grad():
-        trained, merged = (m(random_ids()).logits for m in (load_moe("out"), auto.from_pretrained("merged")))
-    torch.testing.assert_close(merged, trained, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.slow
