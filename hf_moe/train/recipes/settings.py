@@ -15,6 +15,7 @@ from hf_moe.data.settings import DataSettings
 from hf_moe.validation import Count, Fraction, NonNegative, Positive, settings_class
 
 Names = Sequence[str] | str | None
+ExpertFormat = Literal["nf4", "mxfp4", "nvfp4", "int4", "int4_g128", "fp8", "fp8_channel"]
 TaskName = Literal["sft", "dpo", "kto", "grpo", "distill", "reward"]
 
 
@@ -76,7 +77,7 @@ class AdapterSettings:
     lora_target_modules: Names = None
     lora_target_parameters: Names = None
     lora_modules_to_save: Names = None
-    expert_quantization: Literal["nf4", "mxfp4", "nvfp4", "int4", "int4_g128", "fp8", "fp8_channel"] | None = None
+    expert_quantization: ExpertFormat | None = None
     load_in_4bit: bool = False
 
     def __post_init__(self) -> None:
