@@ -10,16 +10,17 @@ give the same results. Nothing in a graph's memory outlasts its call, so all gra
 
 import math
 from collections import Counter
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hf_moe.compat.autograd import times_changed
 from hf_moe.prepare.compiling.graphs import Slots, layout, seconds_of, side_stream, watch_for_waits
-from hf_moe.prepare.compiling.recomputation import LaunchedPasses, Passes, device_of
+from hf_moe.prepare.compiling.inputs import Places, Roles, at, with_values
+from hf_moe.prepare.compiling.recomputation import LaunchedPasses, Passes
 from hf_moe.prepare.compiling.split_graphs import SplitGraph, addresses_read_by_experts
 from hf_moe.prepare.memory import free_bytes
 
@@ -44,58 +45,57 @@ class BlockGraphs:
         shapes: The graphs for each layout of the inputs.
     """
 
-    def __init__(self, launched: LaunchedPasses) -> None:
+    def __init__(self, launched: LaunchedPasses, roles: Roles) -> None:
         self.shapes: dict[tuple, _Shape] = {}
-        self._launched = launched
-        self._can_be_captured: bool | None = None
+        self._launched, self._roles, self._device = launched, roles, roles.device
+        self._can_be_captured: bool | None = None if roles.device.type == "cuda" else False
         self._host_seconds = 0.0  # What a block's two passes take the host without graphs.
-        self._in_place: frozenset[int] = frozenset()  # The places, among the inputs, of weights that need no slot.
         self._least_unshared_input = math.inf  # From this size on, shared graphs were found to be slower.
-        self._weight_slots: dict[tuple, Slots] = {}
-        self._pools: dict[torch.device, Any] = {}
+        self._in_place: Places = ()  # The frozen experts' weights, which shared graphs read where they lie.
+        self._shared_weights: _SharedWeights | None = None
+        self._pool: Any = None
 
     def for_call(self, inputs: Sequence[Any]) -> Passes | None:
         """Return graphs that serve a call with these `inputs`, capturing them if that pays, or else None."""
         if self._can_be_captured is False:
             return None
-        if (shape := self.shapes.get(key := tuple(map(layout, inputs)))) is None:
-            devices = {value.device for value in inputs if isinstance(value, Tensor)}
-            if len(self.shapes) == MOST_SHAPES or len(devices) > 1 or devices.pop().type != "cuda":
+        if (shape := self.shapes.get(key := tuple(map(layout, at(inputs, self._roles.varying))))) is None:
+            tensors = (value for value in inputs if isinstance(value, Tensor))
+            if len(self.shapes) == MOST_SHAPES or any(tensor.device != self._device for tensor in tensors):
                 return None
-            shape = self.shapes[key] = _Shape(max(value.nbytes for value in _activations(inputs)))
+            shape = self.shapes[key] = _Shape(max(value.nbytes for value in at(inputs, self._roles.activations)))
 
-        block = tuple(weight.data_ptr() for weight in _weights(inputs))
-        if any(inputs[place].data_ptr() % 16 for place in self._in_place):  # The kernels would need an aligned copy.
-            return None
+        block = tuple(map(Tensor.data_ptr, at(inputs, self._roles.weights)))
         if block in shape.own:
             return shape.own[block]
         shape.passes[block] += 1
         if self._earns_own_graphs(shape, block) and self._prepare(shape, inputs):
-            shape.own[block] = self._keep(self._capture(shape, inputs, weights=None))
+            shape.own[block] = self._keep(self._capture(shape, inputs, _SharedWeights((), Slots([]), ())))
             return shape.own[block]
         may_share = len(self.shapes) > 1 and shape.input_bytes < self._least_unshared_input
         if shape.shared is None and may_share and self._prepare(shape, inputs):
             self._share_if_faster(shape, inputs)
-        return shape.shared
+        is_aligned = not any(weight.data_ptr() % 16 for weight in at(inputs, self._in_place))  # as the kernels need
+        return shape.shared if is_aligned else None
 
     def _share_if_faster(self, shape: "_Shape", inputs: Sequence[Any]) -> None:
         """Capture graphs that serve every block, and keep them if they beat the host."""
-        copied = _weights(inputs, but=self._in_place)
-        if (key := tuple(map(layout, copied))) not in self._weight_slots and not self._has_room(inputs, _bytes(copied)):
+        copied = tuple(place for place in self._roles.weights if place not in self._in_place)
+        if self._shared_weights is None and not self._has_room(inputs, _bytes(at(inputs, copied))):
             self._least_unshared_input = shape.input_bytes
             return
-        weights = self._weight_slots.get(key) or Slots(copied)
-        graphed, device = self._capture(shape, inputs, weights), device_of(inputs)
+        weights = self._shared_weights or _SharedWeights(copied, Slots(at(inputs, copied)), self._in_place)
+        graphed = self._capture(shape, inputs, weights)
 
         def run_both_passes() -> None:
             graphed.forward(inputs)
             graphed.backward(inputs, shape.d_outputs.tensors)
-            torch.cuda.synchronize(device)
+            torch.cuda.synchronize(self._device)
 
-        with torch.random.fork_rng([device]):
-            is_faster = any(seconds_of(run_both_passes, device) < self._host_seconds for _ in range(TIMINGS))
+        with torch.random.fork_rng([self._device]):
+            is_faster = any(seconds_of(run_both_passes, self._device) < self._host_seconds for _ in range(TIMINGS))
         if is_faster:
-            shape.shared, self._weight_slots[key] = self._keep(graphed), weights
+            shape.shared, self._shared_weights = self._keep(graphed), weights
         else:
             self._least_unshared_input = shape.input_bytes
 
@@ -108,25 +108,22 @@ class BlockGraphs:
         """Give `shape` its slots, and run the block once where it will be captured. Returns whether it can be."""
         if shape.activations is not None:
             return True
-        device, activations = device_of(inputs), _activations(inputs)
+        device, activations = self._device, at(inputs, self._roles.activations)
         if shape.is_short_of_memory or not self._has_room(inputs):
             shape.is_short_of_memory = True
             return False
 
         slots = Slots(activations)
         slots.fill(activations)
-        versions, in_slots = (
-            [*map(times_changed, slots.tensors)],
-            _placed(inputs, zip(activations, slots.tensors, strict=True)),
-        )
+        versions = [*map(times_changed, slots.tensors)]
+        in_slots = with_values(inputs, self._roles.activations, slots.tensors)
         with side_stream(device), torch.random.fork_rng([device]):
             d_outputs, shape.differentiable = self._rehearse(in_slots)
             if self._can_be_captured is None:  # The first run may have waited for a kernel to be tuned.
                 with watch_for_waits() as waits:
                     read = addresses_read_by_experts(lambda: self._rehearse(in_slots))
-                self._in_place = frozenset(
-                    place for place, value in enumerate(inputs) if _is_frozen_stack_at(value, read)
-                )
+                stacks = (place for place in self._roles.weights if _is_frozen_stack(inputs[place]))
+                self._in_place = tuple(place for place in stacks if inputs[place].data_ptr() in read)
                 # A graph cannot wait for the device, and what it wrote to a buffer would stay in that buffer's slot.
                 self._can_be_captured = not waits and [*map(times_changed, slots.tensors)] == versions
                 launch_seconds = min(seconds_of(lambda: self._rehearse(in_slots), device) for _ in range(TIMINGS))
@@ -137,8 +134,8 @@ class BlockGraphs:
 
     def _has_room(self, inputs: Sequence[Any], more_bytes: int = 0) -> bool:
         largest_input = max(shape.input_bytes for shape in self.shapes.values())
-        gradients = _bytes([weight for weight in _weights(inputs) if weight.requires_grad])
-        return free_bytes(device_of(inputs)) >= SPARE_MEMORY_IN_ACTIVATIONS * largest_input + 2 * gradients + more_bytes
+        gradients = _bytes([weight for weight in at(inputs, self._roles.weights) if weight.requires_grad])
+        return free_bytes(self._device) >= SPARE_MEMORY_IN_ACTIVATIONS * largest_input + 2 * gradients + more_bytes
 
     def _rehearse(self, inputs: Sequence[Any]) -> tuple[list[Tensor], list[bool]]:
         """Run both passes. Returns zeros like the outputs' gradients, and which outputs are differentiable."""
@@ -147,15 +144,22 @@ class BlockGraphs:
         self._launched.backward(inputs, d_outputs)
         return d_outputs, differentiable
 
-    def _capture(self, shape: "_Shape", inputs: Sequence[Any], weights: Slots | None) -> "_GraphedPasses":
-        pool = self._pools.get(device_of(inputs)) or torch.cuda.graph_pool_handle()
-        in_place = frozenset() if weights is None else self._in_place
-        return _GraphedPasses(self._launched, shape, inputs, weights, in_place, pool)
+    def _capture(self, shape: "_Shape", inputs: Sequence[Any], weights: "_SharedWeights") -> "_GraphedPasses":
+        pool = self._pool or torch.cuda.graph_pool_handle()
+        return _GraphedPasses(self._launched, self._roles, shape, inputs, weights, pool)
 
     def _keep(self, graphed: "_GraphedPasses") -> "_GraphedPasses":
         """Have later graphs use the pool of these. A pool in which no graph is alive cannot be used again."""
-        self._pools[graphed.device] = graphed.pool
+        self._pool = graphed.pool
         return graphed
+
+
+class _SharedWeights(NamedTuple):
+    """How a graph gets each call's weights: those at the places `copied` through `slots`, and others `in_place`."""
+
+    copied: Places
+    slots: Slots
+    in_place: Places
 
 
 class _Shape:
@@ -174,72 +178,43 @@ class _Shape:
 
 
 class _GraphedPasses:
-    """`Passes` as CUDA graphs. With slots for the `weights` they serve any block, and else only this one.
-
-    `in_place` has the places, among the inputs, of the weights that have no slot and may yet differ at each call.
-    """
+    """`Passes` as CUDA graphs. Any weight that is not among the shared `weights` must be the same at every call."""
 
     def __init__(
         self,
         launched: LaunchedPasses,
+        roles: Roles,
         shape: Any,
         inputs: Sequence[Any],
-        weights: Slots | None,
-        in_place: frozenset[int],
+        weights: _SharedWeights,
         pool: Any,
     ) -> None:
-        self._activations, self._weights, self._in_place = shape.activations, weights, in_place
-        self._d_outputs, self._differentiable = shape.d_outputs, shape.differentiable
-        self.device, self.pool = device_of(inputs), pool
-        slots = [*shape.activations.tensors, *(() if weights is None else weights.tensors)]
-        in_slots = _placed(inputs, zip([*_activations(inputs), *self._copied(inputs)], slots, strict=True))
-        graph = partial(SplitGraph, weights=self._read_in_place(inputs), device=self.device, pool=pool)
+        self._roles, self._weights, self.pool = roles, weights, pool
+        self._activations, self._d_outputs = shape.activations, shape.d_outputs
+        self._differentiable = shape.differentiable
+        slots = [*self._activations.tensors, *weights.slots.tensors]
+        in_slots = with_values(inputs, roles.activations + weights.copied, slots)
+        graph = partial(SplitGraph, weights=at(inputs, weights.in_place), device=roles.device, pool=pool)
         self._forward = graph(lambda: launched.forward(in_slots)[0])
-        self._backward = graph(lambda: launched.backward(in_slots, shape.d_outputs.tensors))
+        self._backward = graph(lambda: launched.backward(in_slots, self._d_outputs.tensors))
 
     def forward(self, inputs: Sequence[Any]) -> tuple[list[Any], list[bool]]:
         self._fill(inputs)
-        return self._forward(self._read_in_place(inputs)), self._differentiable
+        return self._forward(at(inputs, self._weights.in_place)), self._differentiable
 
     def backward(self, inputs: Sequence[Any], d_outputs: Sequence[Tensor]) -> Sequence[Tensor]:
         self._fill(inputs)
         self._d_outputs.fill(d_outputs)
-        return self._backward(self._read_in_place(inputs))
+        return self._backward(at(inputs, self._weights.in_place))
 
     def _fill(self, inputs: Sequence[Any]) -> None:
-        self._activations.fill(_activations(inputs))
-        if self._weights is not None:
-            self._weights.fill(self._copied(inputs))
-
-    def _copied(self, inputs: Sequence[Any]) -> list[Tensor]:
-        return [] if self._weights is None else _weights(inputs, but=self._in_place)
-
-    def _read_in_place(self, inputs: Sequence[Any]) -> list[Tensor]:
-        return [inputs[place] for place in self._in_place]
+        self._activations.fill(at(inputs, self._roles.activations))
+        self._weights.slots.fill(at(inputs, self._weights.copied))
 
 
-def _placed(inputs: Sequence[Any], slots: Iterable[tuple[Tensor, Tensor]]) -> list[Any]:
-    """Return `inputs` with each tensor that is paired with a slot replaced by it."""
-    by_identity = {id(value): slot for value, slot in slots}
-    return [by_identity.get(id(value), value) for value in inputs]
-
-
-def _is_frozen_stack_at(value: object, addresses: set[int]) -> bool:
-    """Return whether `value` is a frozen, stacked weight at one of these `addresses`. Only the experts read those."""
-    return (
-        isinstance(value, nn.Parameter)
-        and not value.requires_grad
-        and value.ndim == 3
-        and value.data_ptr() in addresses
-    )
-
-
-def _weights(inputs: Sequence[Any], but: Container[int] = ()) -> list[Tensor]:
-    return [value for place, value in enumerate(inputs) if isinstance(value, nn.Parameter) and place not in but]
-
-
-def _activations(inputs: Sequence[Any]) -> list[Tensor]:
-    return [value for value in inputs if isinstance(value, Tensor) and not isinstance(value, nn.Parameter)]
+def _is_frozen_stack(weight: Tensor) -> bool:
+    """Return whether `weight` is stacked by expert, and frozen. Only the experts' kernels read such a weight."""
+    return weight.ndim == 3 and not weight.requires_grad
 
 
 def _bytes(tensors: Sequence[Tensor]) -> int:

@@ -2,7 +2,7 @@
 
 import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -13,10 +13,11 @@ from torch.distributed.fsdp import FSDPModule
 from transformers import Cache
 
 from hf_moe.compat.autograd import saved_tensors_are_hooked
-from hf_moe.compat.compiler import flatten, inductor, let_vary, unshare_active_adapters
+from hf_moe.compat.compiler import inductor, let_vary, unshare_active_adapters
 from hf_moe.nn.projections import Refill, owner_of
 from hf_moe.prepare.compiling.checkpointing import Checkpointed
 from hf_moe.prepare.compiling.dataflow import backward_reads_experts
+from hf_moe.prepare.compiling.inputs import Roles
 from hf_moe.prepare.compiling.lora_ranks import pad_ranks
 from hf_moe.prepare.sites.blocks import BlockCall, BlockResult, Blocks, Choices, run_block
 
@@ -112,17 +113,17 @@ class CompiledBlocks(Blocks):
         batch, length = call.hidden.shape[:2]
         sizes = {batch, length, batch * length} - {1}
         self._sizes_vary, self._sizes = self._sizes_vary or self._sizes not in (None, sizes), sizes
-        for tensor in flatten((call.mask, choices, call.args, call.forward.keywords))[0] if self._sizes_vary else ():
-            if isinstance(tensor, Tensor):
-                axes = [axis for axis, size in enumerate(tensor.shape) if size in sizes]
-                # A width may equal the number of tokens by chance, and is the last axis of floating-point tensors.
-                is_width = tensor.is_floating_point() and tensor.ndim < 4
-                let_vary(tensor, [axis for axis in axes if not (is_width and axis == tensor.ndim - 1)])
+        if not self._sizes_vary:
+            return
+        for tensor in _tensors_in((call.mask, choices, call.args, call.forward.keywords)):
+            # A width may equal the number of tokens by chance, and is the last axis of floating-point tensors.
+            shape = tensor.shape[:-1] if tensor.is_floating_point() and tensor.ndim < 4 else tensor.shape
+            let_vary(tensor, [axis for axis, size in enumerate(shape) if size in sizes])
 
     def _backend(self, graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
-        reads = backward_reads_experts(graph)
+        roles, reads = Roles.of(examples), backward_reads_experts(graph)
         pad_ranks(graph)
-        self.functions.append(checkpointed := Checkpointed(inductor(graph, examples), reads))
+        self.functions.append(checkpointed := Checkpointed(inductor(graph, examples), roles, reads))
         return lambda *inputs: self._way_to_call(checkpointed, *inputs)
 
 
@@ -146,6 +147,15 @@ def _refilling(refill: Refill, way_to_call: Callable[..., Any], *arguments: Any)
     for node in {output.grad_fn for output in outputs if isinstance(output, Tensor)} - {None}:
         node.register_prehook(before_backward)  # type: ignore[union-attr]
     return outputs
+
+
+def _tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
+    """Yield the tensors in nested tuples, lists and dicts. This runs for every block, and torch's pytrees are slow."""
+    for value in values:
+        if isinstance(value, tuple | list | dict):
+            yield from _tensors_in(value.values() if isinstance(value, dict) else value)
+        elif isinstance(value, Tensor):
+            yield value
 
 
 def _power_of_two_within(number: int) -> int:

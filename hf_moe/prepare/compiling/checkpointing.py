@@ -8,11 +8,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hf_moe.gaps import spread
 from hf_moe.prepare.compiling.block_graphs import BlockGraphs
-from hf_moe.prepare.compiling.recomputation import LaunchedPasses, Passes, device_of, is_differentiable
+from hf_moe.prepare.compiling.inputs import Roles, at, with_values
+from hf_moe.prepare.compiling.recomputation import LaunchedPasses, Passes
 
 
 class Checkpointed:
@@ -22,32 +23,33 @@ class Checkpointed:
     either `always`, or only `if_graphed`, which is when CUDA graphs can serve the call, or `without_graphs`.
     """
 
-    def __init__(self, function: Callable[..., Sequence[Any]], backward_reads_experts: bool) -> None:
-        self._function, self._launched = function, LaunchedPasses(function, backward_reads_experts)
-        self.graphs = BlockGraphs(self._launched)
+    def __init__(self, function: Callable[..., Sequence[Any]], roles: Roles, backward_reads_experts: bool) -> None:
+        self._function, self._roles = function, roles
+        self._launched = LaunchedPasses(function, backward_reads_experts)
+        self.graphs = BlockGraphs(self._launched, roles)
 
     def plain(self, *inputs: Any) -> Sequence[Any]:
         return self._function(*inputs)
 
     def always(self, *inputs: Any) -> Sequence[Any]:
-        return _Recompute.apply(self.graphs.for_call(inputs) or self._launched, *inputs)
+        return _Recompute.apply(self.graphs.for_call(inputs) or self._launched, self._roles, *inputs)
 
     def without_graphs(self, *inputs: Any) -> Sequence[Any]:
-        return _Recompute.apply(self._launched, *inputs)
+        return _Recompute.apply(self._launched, self._roles, *inputs)
 
     def if_graphed(self, *inputs: Any) -> Sequence[Any]:
         graphed = self.graphs.for_call(inputs)
-        return self._function(*inputs) if graphed is None else _Recompute.apply(graphed, *inputs)
+        return self._function(*inputs) if graphed is None else _Recompute.apply(graphed, self._roles, *inputs)
 
 
 class _Recompute(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, passes: Passes, *inputs: Any) -> tuple[Any, ...]:
-        ctx.passes, ctx.device = passes, device_of(inputs)
+    def forward(ctx: Any, passes: Passes, roles: Roles, *inputs: Any) -> tuple[Any, ...]:
+        ctx.passes, ctx.roles = passes, roles
         # Activations go through `save_for_backward`, where hooks can offload them.
-        ctx.inputs = [_SAVED if _is_activation(value) else value for value in inputs]
-        ctx.save_for_backward(*filter(_is_activation, inputs))
-        ctx.random_state = _generator(ctx.device).get_state()
+        ctx.other_inputs = with_values(inputs, roles.activations, [None] * len(roles.activations))
+        ctx.save_for_backward(*at(inputs, roles.activations))
+        ctx.random_state = _generator(roles.device).get_state()
         outputs, ctx.differentiable = passes.forward(inputs)
         constants = [output for output, varies in zip(outputs, ctx.differentiable, strict=True) if not varies]
         ctx.mark_non_differentiable(*(output for output in constants if isinstance(output, Tensor)))
@@ -57,19 +59,11 @@ class _Recompute(torch.autograd.Function):
     def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("A compiled block has no second derivative. For create_graph=True, use compile=False.")
-        saved = iter(ctx.saved_tensors)
-        inputs = [next(saved) if value is _SAVED else value for value in ctx.inputs]
+        roles = ctx.roles
+        inputs = with_values(ctx.other_inputs, roles.activations, ctx.saved_tensors)
         given = [d for d, wanted in zip(d_outputs, ctx.differentiable, strict=True) if wanted]
-        with _drawing_from(_generator(ctx.device), ctx.random_state):
-            return None, *spread(ctx.passes.backward(inputs, given), map(is_differentiable, inputs))
-
-
-_SAVED = object()
-"""Stands for an input that is among the saved tensors."""
-
-
-def _is_activation(value: object) -> bool:
-    return isinstance(value, Tensor) and not isinstance(value, nn.Parameter)
+        with _drawing_from(_generator(roles.device), ctx.random_state):
+            return None, None, *spread(ctx.passes.backward(inputs, given), roles.differentiable)
 
 
 def _generator(device: torch.device) -> torch.Generator:

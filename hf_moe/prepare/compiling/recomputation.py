@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hf_moe.kernels.ops.recomputation import output_wanted
+from hf_moe.prepare.compiling.inputs import is_differentiable
 
 
 class Passes(Protocol):
@@ -38,12 +39,3 @@ class LaunchedPasses:
         leaves = [value.detach().requires_grad_() if is_differentiable(value) else value for value in inputs]
         with torch.enable_grad():
             return leaves, self._function(*leaves)
-
-
-def is_differentiable(value: object) -> bool:
-    return isinstance(value, Tensor) and value.requires_grad
-
-
-def device_of(inputs: Sequence[Any]) -> torch.device:
-    """Return the device on which a block with these inputs runs. A scalar among them may be on the host."""
-    return next(value.device for value in inputs if isinstance(value, Tensor) and value.ndim)
