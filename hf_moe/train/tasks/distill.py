@@ -1,7 +1,7 @@
 """Distillation: match a teacher's predictions for the tokens of the data that SFT would learn."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,12 +10,17 @@ from transformers import PreTrainedConfig, Trainer, TrainingArguments
 
 from hf_moe.data.prepare import Data
 from hf_moe.data.tokens import IGNORED
+from hf_moe.prepare.model import prepare_moe
 from hf_moe.prepare.quantization import ExpertQuantizationConfig
 from hf_moe.prepare.sites import find_moe
+from hf_moe.prepare.unpadding import unpadding_obstacle
 from hf_moe.storage import loading
 from hf_moe.storage.adapters import is_adapter
 from hf_moe.storage.bases import find_base
 from hf_moe.storage.opening import load_moe, load_result_tokenizer
+from hf_moe.train.model.planning import ModelPlan
+from hf_moe.train.passes import JoinedPasses
+from hf_moe.train.recipes.settings import ExpertFormat
 from hf_moe.train.tasks.divergence import Head, hidden_states, summed_divergence
 from hf_moe.train.tasks.task import LOSS_COLUMNS, FrozenModel, Setup, Task
 
@@ -33,9 +38,7 @@ class DistillArguments(TrainingArguments):
 
     teacher_model_name_or_path: str | None = None
     teacher_model_revision: str | None = None
-    teacher_expert_quantization: Literal["nf4", "mxfp4", "nvfp4", "int4", "int4_g128", "fp8", "fp8_channel"] | None = (
-        None
-    )
+    teacher_expert_quantization: ExpertFormat | None = None
     beta: float = 0.5
 
     def __post_init__(self) -> None:
@@ -80,6 +83,18 @@ class DistillTrainer(Trainer):
         if "eval_loss" in logs:
             logs["eval_divergence"] = logs["eval_loss"]
         super().log(logs, *arguments, **options)
+
+
+class JoinedForTeacher(JoinedPasses):
+    """`JoinedPasses` for a run whose teacher must read each joined row too."""
+
+    @staticmethod
+    def obstacle(plan: ModelPlan, arguments: DistillArguments) -> str | None:
+        """Return why the teacher cannot take many examples in one row, as a clause for the console, or None."""
+        if not _is_moe(config := _teachers_config(arguments)):
+            return "a dense teacher would need a mask of every pair of tokens"
+        obstacle = unpadding_obstacle(prepare_moe(loading.empty_model(config)))
+        return obstacle and f"the teacher must keep its examples in separate rows ({obstacle})"
 
 
 def _teachers_config(arguments: DistillArguments) -> PreTrainedConfig:
@@ -155,4 +170,5 @@ TASK = Task(
     can_be_sharded=False,
     reads_pictures=True,
     frozen_model=_describe_teacher,
+    joined_passes=JoinedForTeacher,
 )

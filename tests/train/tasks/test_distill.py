@@ -65,6 +65,22 @@ def test_a_student_that_equals_its_teacher_has_no_divergence_also_on_packed_rows
     assert history("out", "eval_loss")[0] == pytest.approx(0, abs=1e-6)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "student"),
+    [("qwen3_moe", {"use_peft": True}), ("gpt_oss", {"load_balancing_coef": 0.5}), ("qwen3_next", {"packing": True})],
+)
+def test_joined_micro_batches_learn_the_same_from_an_moe(family, student, capsys):
+    hybrid = {"layer_types": ["linear_attention", "full_attention"]} if family == "qwen3_next" else {}
+    tiny_stock(family, seed=1, **hybrid).save_pretrained("teacher")
+    settings = student | {"learning_rate": 1, "row_length": 100}
+    train("distill", **settings, max_pass_tokens=0, output_dir="apart")
+    train("distill", **settings)
+    assert capsys.readouterr().out.count("micro-batches of an update are joined") == 1
+    for key in ("loss", "grad_norm", "eval_loss"):
+        assert history("out", key) == pytest.approx(history("apart", key), rel=1e-4)
+
+
 @pytest.mark.parametrize(
     "build",
     [lambda: tiny_stock("granitemoe", logits_scaling=6.0), lambda: tiny_model("gemma2", final_logit_softcapping=0.5)],
