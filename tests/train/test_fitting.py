@@ -10,7 +10,7 @@ from random import Random
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, Qwen3Config, Qwen3MoeConfig
+from transformers import AutoModelForCausalLM, GptOssConfig, LlamaConfig, Qwen3Config, Qwen3MoeConfig
 
 from hf_moe import find_moe, quantize_experts
 from hf_moe.cli import main, parse
@@ -63,6 +63,32 @@ def test_the_weights_and_the_optimizer_are_counted_to_the_byte():
     dense = 2 * 151936 * 2048 + 2048 + 48 * (2048 * (2 * 4096 + 2 * 512 + 128 + 2) + 2 * 128)
     adapter = 4 * 48 * (128 * (2048 + 1536 + 768 + 2048) + 2 * (2048 + 4096) + 2 * (2048 + 512))
     assert fitted(80).memory[:3] == (48 * LAYER + 2 * dense + 4 * adapter, 4 * adapter, 8 * adapter)
+
+
+SMOL = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49152}
+SMOL |= {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("config", "settings", "tokens", "measured_gib"),
+    [
+        (Qwen3MoeConfig(**QWEN), "compile=true expert_quantization=nf4", 16384, 32.1),
+        (GptOssConfig(num_hidden_layers=24, num_local_experts=32, dtype="bfloat16"), "compile=true", 16384, 46.4),
+        (LlamaConfig(**SMOL), "compile=false", 8192, 16.8),
+        (LlamaConfig(**SMOL), "compile=true", 8192, 10.5),
+    ],
+    ids=["qwen3-30b", "gpt-oss-20b", "smol", "smol-compiled"],
+)
+def test_the_estimate_meets_peaks_that_were_measured_on_an_h200(config, settings, tokens, measured_gib):
+    is_lora = str(not isinstance(config, LlamaConfig))
+    flags = dict(word.split("=") for word in f"{settings} use_cpu=true bf16=true per_device_train_batch_size=1".split())
+    flags |= {"model_name_or_path": "m", "use_peft": is_lora, "gradient_checkpointing": is_lora}
+    recipe, sample = read_recipe(None, flags, dataset_name="d", output_dir="o"), Sample([(tokens,)], (tokens,), 100)
+    _, fit = plan_execution(
+        recipe, plan_model(recipe, config), training_arguments(recipe), Machine(139 * GIB, 0), sample
+    )
+    assert fit.memory.peak / GIB == pytest.approx(measured_gib, rel=0.05)
 
 
 def test_a_smaller_card_streams_more_and_still_takes_an_update_in_one_pass():

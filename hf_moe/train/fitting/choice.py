@@ -73,7 +73,7 @@ def fit(job: Job, passes: PassSize, offload: bool | Literal["auto"], saved_token
         resumed = Fit(job, leanest, passes.up_to(saved_tokens, "as before the run was stopped"))
         if resumed.memory.peak <= _capacity(job):
             passes, is_adjustable = resumed.passes, False
-    if job.is_compiled and job.machine.gpu_bytes is not None and job.expert_ranks == 1:
+    if job.most_graphed_tokens:
         layouts = [layout._replace(has_graphs=has_graphs) for layout in layouts for has_graphs in (True, False)]
 
     options = list((_with_longest_passes if is_adjustable else _with_room_for)(job, layouts, passes))

@@ -8,6 +8,7 @@ import torch
 from accelerate import PartialState
 
 from hf_moe.data.formats.base import RowFormat
+from hf_moe.prepare.compiling.blocks import MOST_GRAPHED_TOKENS, MOST_GRAPHED_WEIGHTS, MOST_RECOMPUTED_WORK
 from hf_moe.prepare.quantization.modules import expert_weights
 from hf_moe.prepare.unpadding import picture_obstacle, unpadding_obstacle
 from hf_moe.storage import loading
@@ -88,6 +89,17 @@ class Job:
     @property
     def trained(self) -> ModelSizes:
         return self.models[0].sizes
+
+    @property
+    def most_graphed_tokens(self) -> int:
+        """The longest pass that CUDA graphs could serve, or 0 if they can serve none."""
+        if not self.is_compiled or self.machine.gpu_bytes is None:
+            return 0
+        if self.expert_ranks > 1 or self.trained.trained_in_experts > MOST_GRAPHED_WEIGHTS:
+            return 0
+        if self.is_checkpointed:
+            return MOST_GRAPHED_TOKENS
+        return min(MOST_GRAPHED_TOKENS, MOST_RECOMPUTED_WORK // self.trained.hidden**2)
 
 
 def describe_job(

@@ -1,11 +1,11 @@
 """The memory that a job takes on its device. Weights and the optimizer's state are arithmetic, the rest an estimate."""
 
+import dataclasses
 from typing import NamedTuple
 
 from hf_moe.kernels.cuda.generations import GENERATIONS
 from hf_moe.kernels.ops.ffn import PIECE_TOKENS
 from hf_moe.prepare.compiling.block_graphs import SPARE_MEMORY_IN_ACTIVATIONS
-from hf_moe.prepare.compiling.blocks import MOST_GRAPHED_TOKENS
 from hf_moe.prepare.compiling.decoding_cache import cache_capacity
 from hf_moe.prepare.compiling.decoding_steps import MOST_KEPT_SHARE
 from hf_moe.prepare.losses.chunked_loss import CHUNKS, LEAST_CHUNK
@@ -18,18 +18,18 @@ from hf_moe.train.fitting.sizes import Block, ModelSizes
 
 
 class _Costs(NamedTuple):
-    """What a block holds for a token beside its experts' rows, in values, and what a logit takes, in bytes."""
+    """What a block holds for a token beside its experts' rows, and what a logit takes."""
 
-    saved_widths: float
-    """Saved for the backward pass, in model widths: the inputs and outputs of norms."""
+    saved_bytes: int
+    """Saved by norms for the backward pass, for each of the model's H values. Norms work in float32."""
     saved_outputs: float
-    """The same in the widths of its linear layers' outputs: queries, keys, values and their like."""
-    transient_widths: float
-    """Gradients and other values that last only while the block runs, in model widths."""
+    """Saved queries, keys, values and their like, for each value that the block's linear layers give."""
+    transient_inputs: int
+    """Gradients and other values that last only while the block runs, in tensors like its input."""
     logit_bytes: int
 
 
-_EAGER, _COMPILED = _Costs(10, 3, 6, 12), _Costs(6, 2, 6, 4)
+_EAGER, _COMPILED = _Costs(22, 2, 6, 12), _Costs(12, 2, 6, 4)
 _SCORE_BYTES = 8  # Eager attention saves its softmax in float32 and in 16 bits.
 _TRL_LOGITS = 4096, 32768  # TRL takes the logits in tiles of so many tokens and classes.
 _DIVERGENCE_BYTES = GIB  # Distillation holds about eight chunks of logits, each of 128 MiB.
@@ -60,11 +60,16 @@ class Memory(NamedTuple):
 
 def peak_of(job: Job, layout: Layout, passes: LongestPasses) -> Memory:
     """Return the memory of `job` in this `layout`, in whichever of its `passes` takes the most."""
-    first, later = (
+    if layout.has_graphs and not job.is_checkpointed and max(passes) <= job.most_graphed_tokens:
+        # Graphs recompute each block. The first update has none yet, and no state in the optimizer either.
+        first_update = peak_of(job, layout._replace(has_graphs=False), passes)._replace(optimizer=0)
+        return max(first_update, peak_of(dataclasses.replace(job, is_checkpointed=True), layout, passes), key=sum)
+    memories = [
         _memory_of(job, layout, tokens, follows_a_pass, _inputs_on_host(job, layout, tokens, follows_a_pass))
         for tokens, follows_a_pass in ((passes.first, False), (passes.later, True))
-    )
-    return max(first, later, key=sum)
+        if tokens
+    ]
+    return max(memories, key=sum)
 
 
 def room_for(job: Job, layout: Layout, tokens: int) -> int:
@@ -74,7 +79,7 @@ def room_for(job: Job, layout: Layout, tokens: int) -> int:
     room = memory.peak + _UNUSABLE_BYTES + int(_UNUSABLE_SHARE * memory.activations)
     if not layout.has_graphs:
         return room
-    graphed = min(tokens, MOST_GRAPHED_TOKENS)
+    graphed = min(tokens, job.most_graphed_tokens)
     at_rest = memory.weights + memory.optimizer + _fixed(job, layout, tokens)
     to_capture = SPARE_MEMORY_IN_ACTIVATIONS * _block_input(job.trained, graphed) + 2 * _largest_block(job.trained)
     return max(room + _working_set(job, graphed), at_rest + to_capture)  # The graphs' pool holds one working set.
@@ -146,7 +151,7 @@ def _working_set(job: Job, tokens: int) -> int:
 
     def of_block(block: Block) -> int:
         recomputed = _saved_by_block(job, model, block, tokens) if job.is_checkpointed else 0
-        transient = int(_costs(job).transient_widths * _block_input(model, tokens))
+        transient = _costs(job).transient_inputs * _block_input(model, tokens)
         if (routed := block.routed) is not None:
             in_pieces = tokens > 2 * PIECE_TOKENS and job.has_adapter
             piece = tokens // (tokens // PIECE_TOKENS) if in_pieces else tokens
@@ -161,7 +166,7 @@ def _saved_by_block(job: Job, model: ModelSizes, block: Block, tokens: int) -> i
     costs = _costs(job)
     values = costs.saved_outputs * block.outputs + (block.routed.top_k * block.routed.wide if block.routed else 0)
     scores = _SCORE_BYTES * model.attention_heads * job.lengths.longest_sequence if job.has_eager_attention else 0
-    for_a_token = costs.saved_widths * model.hidden * model.itemsize + values * job.itemsize + scores
+    for_a_token = costs.saved_bytes * model.hidden + values * job.itemsize + scores
     plain_weights = block.dense_weights if model.expert_format else block.weights // job.expert_ranks
     casts = plain_weights * job.itemsize if job.itemsize != model.itemsize else 0  # Autocast's copies are saved too.
     return int(tokens * for_a_token) + casts
@@ -181,7 +186,7 @@ def _without_gradients(job: Job, model: ModelSizes, tokens: int) -> int:
 
     def of_block(block: Block) -> int:
         rows = block.routed.top_k * (block.routed.inner + block.routed.hidden) if block.routed else 0
-        values = max(rows, 3 * block.outputs) + _EAGER.transient_widths * model.hidden
+        values = max(rows, 3 * block.outputs) + _EAGER.transient_inputs * model.hidden
         return int(tokens * values * job.itemsize) + _dequantized(job, model, block, tokens)
 
     return max(map(of_block, model.kinds_of_block), default=0)
@@ -245,7 +250,7 @@ def _fixed(job: Job, layout: Layout, tokens: int) -> int:
     fixed = _LIBRARY_BYTES + _kept_cache(job, layout)
     if not layout.has_graphs:
         return fixed
-    slots = 2 * _block_input(job.trained, min(tokens, MOST_GRAPHED_TOKENS))
+    slots = 2 * _block_input(job.trained, min(tokens, job.most_graphed_tokens))
     if job.lengths.vary:
         slots = _largest_block(job.trained) + _GRAPHED_LENGTHS * slots * 2 // 3  # Most are shorter than the longest.
     return fixed + slots

@@ -82,6 +82,7 @@ class ModelSizes:
         expert_format: Their format, if they are quantized.
         trained_weights: How many of its weights train.
         trained_bytes: Their bytes.
+        trained_in_experts: The most of them that the routed experts of one block hold, not counting an adapter's.
         trains_head: Whether its language head is among them.
         attention_heads: The number of query heads in a block.
     """
@@ -95,6 +96,7 @@ class ModelSizes:
     expert_format: str | None
     trained_weights: int
     trained_bytes: int
+    trained_in_experts: int
     trains_head: bool
     attention_heads: int
 
@@ -145,11 +147,16 @@ class ModelSizes:
             nbytes=sum(stored.values()),
             expert_layers=list(layers.values()),
             expert_format=expert_format,
-            trained_weights=sum(weight.numel() for weight in trained),
+            trained_weights=_count_trained(outline),
             trained_bytes=sum(weight.nbytes for weight in trained),
+            trained_in_experts=max((_count_trained(site.experts) for site in sites), default=0),
             trains_head=head is not None and head.weight.requires_grad,
             attention_heads=config.to_dict().get("num_attention_heads") or config.hidden_size // _USUAL_HEAD_WIDTH,
         )
+
+
+def _count_trained(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters() if weight.requires_grad)
 
 
 def _linear_layers(block: nn.Module, site: Site | None) -> list[Any]:

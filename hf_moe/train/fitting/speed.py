@@ -7,7 +7,6 @@ costs the host's time and the link's again.
 
 from statistics import fmean
 
-from hf_moe.prepare.compiling.blocks import MOST_GRAPHED_TOKENS
 from hf_moe.train.fitting.job import Job
 from hf_moe.train.fitting.layout import Layout, Placement
 from hf_moe.train.passes.joining import count_passes
@@ -24,7 +23,7 @@ def seconds_of_an_update(job: Job, layout: Layout, most_tokens: int) -> float:
     tokens = fmean(map(sum, job.lengths.updates)) / passes
     (trained, *frozen), card = layout.placements, job.machine.card
     launching = _LAUNCHING_COMPILED if job.is_compiled else _LAUNCHING_EAGERLY
-    if layout.has_graphs and tokens <= MOST_GRAPHED_TOKENS:
+    if layout.has_graphs and tokens <= job.most_graphed_tokens:
         launching = _LAUNCHING_A_GRAPH
 
     def sweep(placement: Placement, launching: float, work: int = 1) -> float:
