@@ -48,6 +48,8 @@ def check_trainer_keys(values: dict[str, Any]) -> None:
         check_integer(key, values.get(key, 1), 1)
     check_integer("seed", values.get("seed", 0), 0, 2**32 - 1)
     check_number("learning_rate", values.get("learning_rate", 0))
+    check_number("beta", values.get("beta", 0))  # A negative one would teach the opposite of the data.
+    check_number("temperature", values.get("temperature", 1), positive=True)
     check_number("num_train_epochs", values.get("num_train_epochs", 1), positive=True)
     if values.get("max_steps") == 0:
         raise ValueError("max_steps must be at least 1, or -1 to count epochs. To convert alone, use `hf-moe convert`.")

@@ -20,7 +20,7 @@ from hf_moe.train.model.planning import ModelPlan
 from hf_moe.train.passes import JoinedPasses
 from hf_moe.train.passes.trainer import TrainingStep
 from hf_moe.train.tasks import on_trl
-from hf_moe.train.tasks.reward_functions import find_reward
+from hf_moe.train.tasks.reward_functions import check_rewards, find_reward
 from hf_moe.train.tasks.task import Column, FrozenModel, Rollouts, Setup, Task
 
 _OTHER_GENERATORS = [
@@ -116,6 +116,7 @@ def _check(arguments: GRPOArguments, data: Data, config: PreTrainedConfig) -> No
     group = arguments.num_generations_eval or arguments.num_generations
     if arguments.per_device_eval_batch_size * arguments.world_size % group:
         raise ValueError(f"per_device_eval_batch_size would cut a prompt's {group} completions apart. Remove it.")
+    check_rewards(arguments.rewards(), data.train)
 
 
 def _trainer_options(setup: Setup) -> dict[str, Any]:
