@@ -81,6 +81,9 @@ def save_model(family, folder="moe", **text_fields):
         fields["layer_types"] = ["linear_attention", "full_attention"]
     tower = {"pooling_kernel_size": 2, "position_embedding_size": 32} if is_gemma else {}
     model = tiny_vision_model(family, tower, **fields | text_fields)
+    for name, weight in model.named_parameters() if is_gemma else ():
+        # These start at 1. The pixels would not show beside the one, and the other makes attention blow up rounding.
+        weight.data *= 0.001 if "position_embedding_table" in name else 0.3 if "q_norm" in name else 1
     for name, token in named.items():
         setattr(model.config, f"{name}_id", tokenizer.convert_tokens_to_ids(token))
     model.save_pretrained(folder)

@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="a picture or its URL, for the first turn; repeatable",
     )
-    parser.add_argument(*spellings("max_image_pixels"), type=int, metavar="N", help="scale pictures down to this size")
+    parser.add_argument(*spellings("max_image_pixels"), type=int, metavar="N", help="by default that of training")
     parser.add_argument("--system", metavar="TEXT", help="a system message to begin with")
     parser.add_argument("--plain", action="store_true", help="continue the text as it is, without the chat template")
     parser.add_argument(*spellings("max_new_tokens"), type=int, default=1024, metavar="N", help="default: %(default)s")
@@ -191,13 +191,13 @@ def _open_picture(name: str) -> Any:
 
 def _open_vision(args: argparse.Namespace, model: Any, tokenizer: Any) -> Any:
     from hf_moe.data.pictures.vision import Vision
-    from hf_moe.storage.processors import load_processor
+    from hf_moe.storage.processors import load_processor, trained_image_pixels
 
     try:
         processor = load_processor(model.config, tokenizer, args.model, args.revision, args.base)
     except ValueError as error:
         raise ValueError(f"there is a picture, but {error}") from error
-    vision = Vision(processor, args.max_image_pixels)
+    vision = Vision(processor, args.max_image_pixels or trained_image_pixels(args.model))
     vision.lend_template(tokenizer)
     return vision
 

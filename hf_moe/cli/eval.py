@@ -13,9 +13,8 @@ import json
 import math
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +37,7 @@ _DATA_FLAGS = {
     "dataset_encoding": (str, "the encoding of files that are not Unicode"),
     "max_length": (int, "cut each chat or completion after this many tokens; by default none is cut"),
     "row_length": (int, "the tokens in a row of plain text; by default max_length, else 1024"),
-    "max_image_pixels": (int, "scale a picture down to this many pixels"),
+    "max_image_pixels": (int, "scale a picture down to this many pixels; by default as in training"),
 }
 _TASK_FLAGS = {
     "include_path": (str, "a folder with tasks of your own"),
@@ -84,7 +83,7 @@ def run(args: argparse.Namespace) -> None:
         _check_same_vocabulary(args.base, None, tokenizer)
     model = require_language_model(open_model(args, tokenizer, args.base if adapter else None), args.model)
     data = _read_data(args, tokenizer, model.config) if args.data else None
-    rows = list(islice(data.held_out, args.limit)) if data else []
+    rows = list(data.held_out) if data else []
 
     def score(model: Any) -> Scores:
         return Scores(data and mean_loss(model, rows, data.ready(model)), harness and harness.score(model, tokenizer))
@@ -166,11 +165,12 @@ def _data_settings(args: argparse.Namespace) -> Any:
 def _read_data(args: argparse.Namespace, tokenizer: Any, config: Any) -> Any:
     from hf_moe.data.prepare import evaluation_data
     from hf_moe.data.settings import longest_example
-    from hf_moe.storage.processors import load_processor
+    from hf_moe.storage.processors import load_processor, trained_image_pixels
 
     settings = _data_settings(args)
+    settings = replace(settings, max_image_pixels=settings.max_image_pixels or trained_image_pixels(args.model))
     processor = partial(load_processor, config, tokenizer, args.model, args.revision, args.base)
-    return evaluation_data(settings, tokenizer, longest_example(settings, config), processor)
+    return evaluation_data(settings, tokenizer, longest_example(settings, config), processor, args.limit)
 
 
 def _harness(args: argparse.Namespace) -> Any:

@@ -40,6 +40,7 @@ HELD_OUT_SHARE = 0.05
 _WRITTEN_AT_ONCE = 250_000  # tokens
 _CANDIDATES, _TEXT_PROMPT = 16, 32  # the rows among which an example is chosen; the tokens of a prompt cut from text
 _LABELLED_TEXT = RowFormat()
+_BEGAN_AS_TEXT = "the stream began as text. Move a row with a picture to its start, or turn off dataset_streaming."
 
 ProcessorLoader = Callable[[], ProcessorMixin]
 """Returns the model's processor, or raises a ValueError that completes "The row has a picture, but ..."."""
@@ -226,14 +227,18 @@ def evaluation_data(
     tokenizer: PreTrainedTokenizerBase,
     max_length: int,
     load_processor: ProcessorLoader | None = None,
+    most_rows: int | None = None,
 ) -> Data:
-    """Return all the rows of `settings.dataset_name` as held-out rows. The arguments are those of `prepare`.
+    """Return the rows of `settings.dataset_name`, or the first `most_rows`, as held-out rows.
 
-    Of a data set with several splits, this takes the one that a run would evaluate on.
+    The other arguments are those of `prepare`. Of a data set with several splits, this takes the one that a run would
+    evaluate on.
     """
     train, held_out = open_sources(settings)
     encoding = Encoding(tokenizer, settings, max_length)
-    return _with_any_pictures(_evaluation_data, [held_out or train], encoding, load_processor)
+    return _with_any_pictures(
+        partial(_evaluation_data, most_rows=most_rows), [held_out or train], encoding, load_processor
+    )
 
 
 def _with_any_pictures(
@@ -302,6 +307,7 @@ def _training_data(train: Source, held_out: Source | None, encoding: Encoding, s
     if settings.dataset_streaming:
         head = list(rows(train, stop=most if held_out else math.ceil(most / HELD_OUT_SHARE), facts=facts))
         taken, counts = head[: share_of(len(head))], None
+        train = dataclasses.replace(train, picture_obstacle=_BEGAN_AS_TEXT)
         # After IterableDataset.skip, some releases of `datasets` cannot reshuffle for a second epoch.
         dataset = datasets.IterableDataset.from_generator(partial(rows, train, len(taken)), features).shuffle(seed)
     else:
@@ -332,9 +338,9 @@ def _training_data(train: Source, held_out: Source | None, encoding: Encoding, s
     )
 
 
-def _evaluation_data(source: Source, encoding: Encoding) -> Data:
+def _evaluation_data(source: Source, encoding: Encoding, most_rows: int | None) -> Data:
     facts = _Facts()
-    rows = list(_rows(_LABELLED_TEXT, encoding, source, facts=facts))
+    rows = list(_rows(_LABELLED_TEXT, encoding, source, stop=most_rows, facts=facts))
     if not rows:
         raise ValueError(f"{source.name} gives no row with something to learn. If prompts fill max_length, raise that.")
     if facts.has_chats:

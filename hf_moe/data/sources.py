@@ -32,7 +32,7 @@ _LONGEST_UNCUT = 100_000  # characters of a document
 class UnexpectedPicture(ValueError):
     """A source that was read as text alone has a picture, in the row that `where` names."""
 
-    def __init__(self, where: str, obstacle: str = "only text is read here. Remove the picture, or its row.") -> None:
+    def __init__(self, where: str, obstacle: str) -> None:
         super().__init__(where, obstacle)
         self.where, self.obstacle = where, obstacle
 
@@ -51,6 +51,7 @@ class Source:
         encoding: That of files which are not Unicode.
         folder: Where `datasets` has saved its rows, if it is not read from files and not from the Hub.
         reads_pictures: Whether its pictures are opened. If not, the first one raises `UnexpectedPicture`.
+        picture_obstacle: What that error gives as its cause.
         fetches_pictures: Whether those at a URL are fetched.
     """
 
@@ -60,6 +61,7 @@ class Source:
     encoding: str | None = None
     folder: Path | None = None
     reads_pictures: bool = False
+    picture_obstacle: str = "only text is read here. Remove the picture, or its row."
     fetches_pictures: bool = False
 
     def __iter__(self) -> Iterator[AnyRecord]:
@@ -114,14 +116,13 @@ class Source:
     ) -> Iterator[AnyRecord | LeftOut]:
         if self.reads_pictures:
             return open_pictures(records, folder, self.fetches_pictures)
-        return map(_text_alone, records)
+        return map(self._text_alone, records)
 
-
-def _text_alone(record: AnyRecord | LeftOut) -> AnyRecord | LeftOut:
-    for text in [] if isinstance(record, LeftOut) else texts_in(record):
-        if isinstance(text, Chat) and pictures_in(text):
-            raise UnexpectedPicture(text.where)
-    return record
+    def _text_alone(self, record: AnyRecord | LeftOut) -> AnyRecord | LeftOut:
+        for text in [] if isinstance(record, LeftOut) else texts_in(record):
+            if isinstance(text, Chat) and pictures_in(text):
+                raise UnexpectedPicture(text.where, self.picture_obstacle)
+        return record
 
 
 def open_splits(

@@ -13,6 +13,7 @@ from hf_moe.storage.adapters import is_adapter
 from hf_moe.storage.bases import find_base
 from hf_moe.storage.loading import find_file
 from hf_moe.storage.origins import find_origin
+from hf_moe.storage.released_adapters import SavedRun
 from hf_moe.storage.rewriting.carrying import share_chat_template
 
 _IMAGE_FILES = ("processor_config.json", "preprocessor_config.json")
@@ -58,6 +59,13 @@ def load_processor(
     if getattr(processor, "image_token", None) is None:
         raise ValueError(f"{type(processor).__name__} names no token for pictures. Train this model with TRL.")
     return processor
+
+
+def trained_image_pixels(name: str) -> int | None:
+    """Return the `max_image_pixels` of the run that wrote the folder `name`, if that is known and it had one."""
+    folder = Path(name).expanduser()
+    run = SavedRun.of(folder) if folder.is_dir() else None
+    return None if run is None else run.settings.get("max_image_pixels")
 
 
 def copy_processor(name: str, revision: str | None, folder: Path) -> None:

@@ -8,25 +8,28 @@ import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import datasets
 import pytest
 import torch
 from PIL import Image
 from pyarrow import parquet
-from transformers import AutoTokenizer
+from transformers import AutoModelForImageTextToText, AutoTokenizer
 
 from hf_moe.data import sources
 from hf_moe.data.formats.base import RowFormat
 from hf_moe.data.formats.preferences import Preferences
 from hf_moe.data.packing import collate
-from hf_moe.data.pictures import opening
+from hf_moe.data.pictures import batches, opening
 from hf_moe.data.pictures.batches import stored_pictures
 from hf_moe.data.prepare import open_sources, prepare
 from hf_moe.data.settings import DataSettings
 from hf_moe.data.tokens import IGNORED
 from tests.data.chats import NO_TOOLS, answer, user, write_rows
+from tests.helpers import slow_but
 from tests.picture_models import FAMILIES, QUESTION, asking, paint, processor_of, save_model, template
+from tests.prepare.unpadding.test_padded_batches import loss_and_gradients
 
 RED = answer("red")
 GOOD = {"messages": [asking("red.png"), RED]}
@@ -101,6 +104,19 @@ def test_a_batch_is_the_processors_own_with_labels_on_the_answers(read, models, 
     learned = [data.tokenizer.decode(row[row != IGNORED], skip_special_tokens=True).strip() for row in labels]
     assert learned == ["both", "Hi", "bluered"]
     assert (data.picture_count, data.longest_sequence) == (4, labels.shape[1])
+
+
+@pytest.mark.parametrize("family", slow_but(FAMILIES, "gemma4"))
+def test_among_ranks_a_batch_of_text_runs_the_tower_and_learns_the_same(read, models, family, monkeypatch):
+    data = read(GOOD, {"messages": [user("Hello"), answer("Hi")]}, {"messages": [user("So?"), RED]}, family=family)
+    model, rows = AutoModelForImageTextToText.from_pretrained(models[family][0]), list(data.train)[1:]
+    expected = loss_and_gradients(model, data.with_pictures(collate)(rows))
+    unused = [weight for weight in model.parameters() if weight.grad is None]
+
+    monkeypatch.setattr(batches, "distributed", SimpleNamespace(is_initialized=lambda: True, get_world_size=lambda: 2))
+    loss, gradients = loss_and_gradients(model, data.with_pictures(collate)(rows))
+    assert unused and not any(weight.grad.any() for weight in unused)
+    torch.testing.assert_close((loss, gradients.norm()), (expected[0], expected[1].norm()), atol=0, rtol=1e-4)
 
 
 def with_part(part):
@@ -289,6 +305,12 @@ def test_beside_pictures_nothing_is_packed_and_each_warning_comes_once(read, cap
     assert [("is not used" in line, "1 of 5" in line) for line in caplog.messages] == [(True, False), (False, True)]
     with pytest.raises(ValueError, match="line 1: .* cannot be packed"):
         read(GOOD, packing=True)
+
+
+def test_a_stream_that_began_as_text_names_its_first_picture(read):
+    data = read(*[PLAIN] * 100, GOOD, dataset_streaming=True, max_eval_samples=1)
+    with pytest.raises(ValueError, match="line 101: .* the stream began as text"):
+        list(data.train)
 
 
 def test_a_template_for_text_gives_way_to_the_processors(read):
