@@ -1,9 +1,13 @@
 """Our decoders and exports against the code of compressed-tensors and ModelOpt. `make test-publishers` runs this."""
 
+import copy
+
 import pytest
 import torch
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationConfig
+from modelopt.torch import quantization
+from modelopt.torch.export import export_hf_checkpoint
 from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
 from transformers import AutoModelForCausalLM
 
@@ -12,8 +16,10 @@ from hf_moe.kernels.formats import nvfp4, quantize
 from hf_moe.prepare.quantization.headers import TensorSpec
 from hf_moe.prepare.quantization.toolkits.layouts import matrix_layout
 from hf_moe.prepare.quantization.toolkits.settings import WRITTEN_FORMATS
+from tests.helpers import relative_error
+from tests.prepare.experts.models import build
 from tests.prepare.quantization.toolkits import LAYOUTS
-from tests.surgery.export.runs import export, read_json, same_bits, save_base, stored
+from tests.surgery.export.runs import export, logits, read_json, same_bits, save_base, stored, train
 
 
 def ours(parts, format, dtype):
@@ -56,6 +62,26 @@ def test_modelopts_fp8_has_the_same_bits(axis):
     quantized, scales = FP8QTensor.quantize(torch.randn(256, 384), axis=axis)
     parts = {"weight": quantized._quantized_data, "weight_scale": scales}
     assert same_bits(ours(parts, "fp8_channel", torch.float32), quantized.dequantize(scale=scales))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "format", "error"),
+    [("NVFP4_DEFAULT", "nvfp4", 0.4), ("FP8_DEFAULT", "fp8", 0.2), ("FP8_PER_CHANNEL_PER_TOKEN", "fp8", 0.2)],
+)
+def test_a_checkpoint_that_modelopt_has_written_trains_and_exports(recipe, format, error, tmp_path):
+    base, adapter, out = tmp_path / "base", tmp_path / "adapter", tmp_path / "out"
+    model = build("qwen3_moe", vocab_size=512, architectures=["Qwen3MoeForCausalLM"])
+    unquantized = logits(model)
+    model = quantization.quantize(model, copy.deepcopy(getattr(quantization, f"{recipe}_CFG")), logits)
+    for quantizer in filter(lambda module: isinstance(module, quantization.nn.TensorQuantizer), model.modules()):
+        quantizer.disable_quant()  # its export runs the model, and it can simulate these formats only on a GPU
+    export_hf_checkpoint(model, dtype=torch.bfloat16, export_dir=base)
+    assert relative_error(logits(load_moe(base, dtype=torch.float32)), unquantized) < error
+
+    train(base, adapter, std=0.01, load=load_moe)
+    export(adapter, out, "--quantize", format)
+    assert stored(out).keys() == stored(base).keys()
+    assert read_json(out / "hf_quant_config.json") == read_json(base / "hf_quant_config.json")
 
 
 @pytest.mark.parametrize("format", WRITTEN_FORMATS)

@@ -10,6 +10,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from hf_moe.kernels import QuantizedWeight
 from hf_moe.kernels.formats import FORMATS, dequantize, quantize
+from hf_moe.kernels.formats.mxfp4 import DEEPSEEK_V4_LAYOUT
 from hf_moe.prepare.quantization import quantized_bytes
 from tests.helpers import relative_error
 from tests.kernels.cases import make
@@ -43,6 +44,14 @@ def test_mxfp4_decodes_as_transformers_does():
     codes, scales = random_codes(3, 40, 5, 16), torch.randint(1, 250, (3, 40, 5), dtype=torch.uint8)
     expected = convert_moe_packed_tensors(codes, scales).mT
     assert same_bits(dequantize(QuantizedWeight("mxfp4", codes.flatten(2), scales), torch.bfloat16), expected)
+
+
+def test_deepseek_v4s_fp4_has_its_first_weight_in_the_low_nibble_and_a_power_of_two_for_32():
+    codes = torch.tensor([0x21, 0xF7, 0x9C, 0x00] * 8, dtype=torch.uint8).view(torch.int8).view(1, 1, 32)
+    scales = torch.tensor([[[0.25, 8.0]]]).to(torch.float8_e8m0fnu)
+    weight = QuantizedWeight.from_published("mxfp4", {"": codes, "_scale_inv": scales}, DEEPSEEK_V4_LAYOUT)
+    values = [0.5, 1, 6, -6, -2, -0.5, 0, 0] * 4
+    assert dequantize(weight, torch.float32).tolist() == [[[scale * value for scale in (0.25, 8) for value in values]]]
 
 
 @pytest.mark.parametrize("shape", [(256, 128), (200, 320)], ids=str)

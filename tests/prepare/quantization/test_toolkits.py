@@ -99,6 +99,16 @@ def test_experts_that_were_left_in_16_bits_stay_so_and_frozen(tmp_path):
     assert_holds(model, expected)
 
 
+def test_a_checkpoint_that_quantizes_only_its_cache_is_plain(tmp_path):
+    (model := build("qwen3_moe", **SMALL)).save_pretrained(tmp_path)
+    (tmp_path / "hf_quant_config.json").write_text(
+        '{"quantization": {"quant_algo": null, "kv_cache_quant_algo": "FP8"}}'
+    )
+    assert_holds(load_moe(tmp_path), model.state_dict())
+    edit_json(tmp_path / "config.json", quantization_config=modelopt(None))
+    assert_holds(load_moe(tmp_path), model.state_dict())
+
+
 def drop(_):
     return None
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-from hf_moe import ExpertQuantizationConfig, dequantize_experts, load_moe
+from hf_moe import ExpertQuantizationConfig, dequantize_experts, load_moe, quantize_experts
 from hf_moe.cli import main
 from hf_moe.prepare.quantization import quantized_format
 from hf_moe.prepare.quantization.toolkits.settings import WRITTEN_FORMATS
@@ -56,7 +56,7 @@ def layout_of(folder):
     return {key: (tensor.dtype, tensor.shape) for key, tensor in stored(folder).items()}
 
 
-@pytest.mark.parametrize("layout", slow_but(list(LAYOUTS), "modelopt-nvfp4", "int4"))
+@pytest.mark.parametrize("layout", slow_but(list(LAYOUTS), "nvfp4"))
 def test_a_small_adapter_survives_in_the_bases_own_layout(layout, tmp_path):
     base, adapter, out = tmp_path / "base", tmp_path / "adapter", tmp_path / "out"
     publish(layout, base, small_model())
@@ -103,7 +103,7 @@ def test_the_commands_train_and_export_what_was_published(layout, tmp_path, monk
     assert layout_of(Path("small")) == layout_of(Path("base"))
 
 
-@pytest.mark.parametrize("format", slow_but(list(WRITTEN_FORMATS), "nvfp4"))
+@pytest.mark.parametrize("format", slow_but(list(WRITTEN_FORMATS)))
 def test_an_adapter_on_experts_that_training_quantized_is_written_on_their_grid(format, tmp_path):
     base, adapter, out = save_base(tmp_path / "base", width=128), tmp_path / "adapter", tmp_path / "out"
     load = partial(AutoModelForCausalLM.from_pretrained, quantization_config=ExpertQuantizationConfig(format))
@@ -119,6 +119,18 @@ def test_an_adapter_on_experts_that_training_quantized_is_written_on_their_grid(
     assert not any("experts" in name for name in settings["ignore"])
     for key in filter(lambda key: key.endswith("gate_proj.weight_scale_2"), tensors):  # vLLM reads only one
         assert torch.equal(tensors[key], tensors[key.replace("gate_proj", "up_proj")])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", WRITTEN_FORMATS)
+def test_a_model_that_hf_moe_saved_quantized_is_pruned_and_exported_with_its_values(format, tmp_path):
+    quantize_experts(small_model(), format).save_pretrained(base := tmp_path / "base")
+    tiny_tokenizer().save_pretrained(base)
+    pruned, kept = prune(base, "--keep", 2)
+    export(pruned, out := tmp_path / "out")
+    ((layer, numbers),) = kept.items()
+    key = f"{layer}.experts.gate_up_proj"
+    assert torch.equal(AutoModelForCausalLM.from_pretrained(out).state_dict()[key], values(base)[key][numbers])
 
 
 def test_modelopts_own_file_follows_the_weights(tmp_path):
@@ -183,6 +195,7 @@ def test_stacks_that_a_toolkit_has_split_are_whole_again_when_they_are_plain(tmp
     assert layout_of(out) == layout_of(base)
 
 
+@pytest.mark.slow
 def test_deepseek_v4_is_written_as_it_was_published(tmp_path):
     base, adapter, out = tmp_path / "base", tmp_path / "adapter", tmp_path / "out"
     settings = BLOCK_FP8 | {"scale_fmt": "ue8m0", "activation_scheme": "dynamic", "fmt": "e4m3"}

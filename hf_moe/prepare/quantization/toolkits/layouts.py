@@ -96,7 +96,7 @@ def quantized_modules(specs: Specs) -> dict[str, dict[str, TensorSpec]]:
     return {module: own for module, own in modules.items() if any(map(is_quantized, own, own.values()))}
 
 
-def matrix_layout(module: str, tensors: Specs, usual_format: str) -> MatrixLayout:
+def matrix_layout(module: str, tensors: Specs, usual_format: str | None) -> MatrixLayout:
     """Recognise the layout of one of the `quantized_modules`, or raise.
 
     A matrix that is one block of FP8, with its one scale, fits two formats. It gets the `usual_format` of the two.
@@ -125,7 +125,7 @@ def matrix_layout(module: str, tensors: Specs, usual_format: str) -> MatrixLayou
     return MatrixLayout(format, (parts[codes_name].shape[0], width), parts, companions)
 
 
-def _recognise(codes: TensorSpec, scales: TensorSpec, usual_format: str) -> tuple[str | None, int]:
+def _recognise(codes: TensorSpec, scales: TensorSpec, usual_format: str | None) -> tuple[str | None, int]:
     """Return the format and the width of a matrix with these codes and scales. The format is None if none fits."""
     if len(codes.shape) != 2:
         return None, 0

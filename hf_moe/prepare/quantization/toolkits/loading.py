@@ -158,7 +158,7 @@ class _ToolkitQuantizer(ExpertQuantizer):
         yield WeightConverter(sorted(codes), "proj", [StackingStep(self._stack_codes)])
         yield WeightConverter(sorted(scales), "proj_scales", [StackingStep(self._stack_scales)])
         if of_matrices:
-            yield WeightConverter(sorted(of_matrices), "weight", [LoadStep(self._dequantize, as_stored=True)])
+            yield WeightConverter(sorted(of_matrices), "weight", [LoadStep(self._decode_matrix, as_stored=True)])
 
     def _stack_codes(self, key: str, tensors: dict[str, list[Tensor]]) -> Tensor:
         layouts = self.layouts[key]
@@ -174,7 +174,7 @@ class _ToolkitQuantizer(ExpertQuantizer):
         layouts, experts = self.layouts[key.removesuffix("_scales")], range(len(next(iter(tensors.values()))))
         return torch.stack([joined_scales([parts(expert, *each) for each in enumerate(layouts)]) for expert in experts])
 
-    def _dequantize(self, key: str, tensors: dict[str, Tensor]) -> Tensor:
+    def _decode_matrix(self, key: str, tensors: dict[str, Tensor]) -> Tensor:
         (layout,) = self.layouts[key]
         return layout.decode({part: tensors[f"weight@{part}"] for part in layout.parts}).to(self.dtypes[key])
 

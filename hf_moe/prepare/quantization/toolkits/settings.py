@@ -59,20 +59,21 @@ def with_modelopt_file(config: PreTrainedConfig, name: str | os.PathLike[str], *
     return config
 
 
-def experts_format(stated: Settings) -> str:
-    """Return the format that these settings give the routed experts. Raise if hf_moe cannot read the checkpoint.
+def experts_format(stated: Settings) -> str | None:
+    """Return the format that these settings give the routed experts, or None if they quantize no weight at all.
 
-    The tensors have the last word. They may hold INT4 with scales that are wider than this format's.
+    It raises if hf_moe cannot read the checkpoint. The tensors have the last word: they may hold INT4 with scales
+    that are wider than this format's.
     """
     if stated["quant_method"] == MODELOPT:
-        return _modelopt_format(stated)
+        return _modelopt_format(stated) if stated.get("quant_algo") else None
     if stated.get("transform_config"):
         raise ValueError(f"This checkpoint's weights are rotated by its transform_config. {WAY_OUT}")
     if (sparsity := (stated.get("sparsity_config") or {}).get("format")) not in (None, "dense"):
         raise ValueError(f"This checkpoint's weights are stored as {sparsity!r}, which hf_moe cannot read. {WAY_OUT}")
     schemes = [scheme for scheme in (stated.get("config_groups") or {}).values() if scheme.get("weights")]
     if not schemes:
-        raise ValueError(f"This checkpoint's quantization_config has no config_groups for weights. {WAY_OUT}")
+        return None
     return _scheme_format(max(schemes, key=lambda scheme: _aim_at_experts(scheme.get("targets") or ()))["weights"])
 
 
@@ -143,7 +144,7 @@ def new_settings(format: str) -> Settings:
 
 def with_plain_modules(settings: Settings, modules: Collection[str]) -> Settings:
     """Return `settings`, in the form of config.json or of the `MODELOPT_FILE`, with these `modules` unquantized."""
-    lists = [name for name in ("ignore", "exclude_modules") if name in settings]
+    lists: list[str] = [name for name in ("ignore", "exclude_modules") if name in settings]
     default = "ignore" if "config_groups" in settings else "exclude_modules"
     changed: Settings = {name: [*dict.fromkeys([*(settings.get(name) or ()), *modules])] for name in lists or [default]}
     if layers := settings.get("quantized_layers"):
