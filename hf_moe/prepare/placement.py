@@ -24,7 +24,7 @@ from hf_moe.prepare.quantization.loading import ExpertQuantizer
 from hf_moe.prepare.quantization.modules import ExpertWeight, non_finite_fault, quantized_bytes
 from hf_moe.prepare.sites import find_moe
 
-# The experts that are read together take this fraction of the process's share when unquantized, within these bounds.
+# The experts that are read together take this fraction of the process's share, within these bounds.
 # Up to three copies of them exist at once: as stored, stacked and joined.
 PART_FRACTION = 1 / 32
 LEAST_PART_BYTES, MOST_PART_BYTES = 2**22, 2**29
@@ -94,7 +94,7 @@ class _Layer:
         empty: Its parameters on the meta device, as the checkpoint has them.
         formats: The weights that end up quantized, with the format of each.
         size: Their number and their final size.
-        plain_bytes: Their size when nothing is quantized.
+        arriving_bytes: Their size as they arrive, before anything is rounded.
     """
 
     prefix: str
@@ -102,7 +102,7 @@ class _Layer:
     empty: dict[str, nn.Parameter]
     formats: dict[ExpertWeight, str]
     size: LayerSize
-    plain_bytes: int
+    arriving_bytes: int
 
 
 def _read_model(loader: Loader, placement: Placement, new_format: str | None) -> Any:
@@ -123,10 +123,8 @@ def _read_model(loader: Loader, placement: Placement, new_format: str | None) ->
     held_bytes = sum(layer.size.nbytes * len(share.experts) // layer.size.num_experts for layer, share, _ in divisible)
     part_bytes = min(max(held_bytes * PART_FRACTION, LEAST_PART_BYTES), MOST_PART_BYTES)
     for layer, share, sources in tqdm(divisible, desc="Loading experts"):
-        at_once = max(1, int(part_bytes * layer.size.num_experts / layer.plain_bytes))
+        at_once = max(1, int(part_bytes * layer.size.num_experts / layer.arriving_bytes))
         _read_layer(loader, layer, sources, share, at_once)
-        if platform.libc_ver()[0] == "glibc":  # It keeps the memory of freed parts, and yet seldom reuses it.
-            ctypes.CDLL(None).malloc_trim(0)
     return report
 
 
@@ -150,7 +148,8 @@ def _find_layers(loader: Loader, new_format: str | None) -> list[_Layer]:
         final = plain | {weight: quantized_bytes(shapes[weight], format) for weight in formats}
         num_experts, *_ = next(iter(shapes.values()))
         empty, size = dict(module.named_parameters(recurse=False)), LayerSize(num_experts, sum(final.values()))
-        layers.append(_Layer(prefixes[module], module, empty, formats, size, sum(plain.values())))
+        arriving = final if quantizer.pre_quantized and not new_format else plain
+        layers.append(_Layer(prefixes[module], module, empty, formats, size, sum(arriving.values())))
     return layers
 
 
@@ -186,6 +185,8 @@ def _read_layer(loader: Loader, layer: _Layer, sources: list[Source], share: Sha
             if name not in final:
                 final[name] = share.allocate((len(share.experts), *part.shape[1:]), part.dtype)
             final[name][start : start + len(experts)] = part
+        if share.device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)  # glibc keeps the memory of freed parts, and yet seldom reuses it.
 
     for name, tensor in final.items():
         setattr(layer.module, name, nn.Parameter(tensor, tensor.is_floating_point()))
