@@ -10,13 +10,18 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 
 def free_bytes(device: torch.device) -> int:
-    """Return the bytes that torch can still allocate on the CUDA `device`, counting those that it has cached.
+    """Return the bytes that torch can still allocate on the CUDA `device`, counting those that it has cached."""
+    return unreserved_bytes(device) + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def unreserved_bytes(device: torch.device) -> int:
+    """Return the bytes that torch can still take from the driver for the CUDA `device`.
 
     The driver's figure ignores `torch.cuda.set_per_process_memory_fraction`, so that limit is applied here.
     """
     unreserved, total = torch.cuda.mem_get_info(device)
     allowed = int(torch.cuda.get_per_process_memory_fraction(device) * total)
-    return min(unreserved + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)
+    return min(unreserved, allowed - torch.cuda.memory_reserved(device))
 
 
 def available_host_bytes() -> int:

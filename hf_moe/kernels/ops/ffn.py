@@ -22,6 +22,8 @@ from hf_moe.kernels.types import Projection
 PIECE_TOKENS = 16384
 """Frozen experts take a long row in pieces of at least so many tokens, which bounds the memory for its sorted copies.
 The rule looks only at shapes, so the results never depend on how much memory is free."""
+MOST_SAVED_PIECES = 3
+"""With more pieces, the fused kernels recompute each for its backward pass. Attention outweighs that in such a row."""
 _ROWS_OF_AN_EXPERT = 1024
 """A piece gives each expert at least so many rows on average, so that reading the weights again costs little."""
 
@@ -38,7 +40,8 @@ def feed_forward(
     if (count := _count_pieces(index, up, down)) == 1:
         return _in_one_piece(Operands(x, index, weights, up, down), activation)
     pieces = zip(x.tensor_split(count), index.tensor_split(count), weights.tensor_split(count), strict=True)
-    return torch.cat([_in_one_piece(Operands(*piece, up, down), activation) for piece in pieces])
+    recomputes = count > MOST_SAVED_PIECES
+    return torch.cat([_in_one_piece(Operands(*piece, up, down), activation, recomputes) for piece in pieces])
 
 
 def _count_pieces(index: Tensor, up: Projection, down: Projection) -> int:
@@ -50,9 +53,9 @@ def _count_pieces(index: Tensor, up: Projection, down: Projection) -> int:
     return max(1, int(min(index.shape[0] // PIECE_TOKENS, index.numel() // (_ROWS_OF_AN_EXPERT * down.num_experts))))
 
 
-def _in_one_piece(operands: Operands, activation: Activation) -> Tensor:
+def _in_one_piece(operands: Operands, activation: Activation, recomputes: bool = False) -> Tensor:
     tensors, up, down = flatten(*operands), operands.up, operands.down
-    run = _cached_kernels(operands, tensors, activation)
+    run = _cached_kernels(operands, tensors, activation, recomputes)
     if run is None:
         return unfused.feed_forward(operands, activation)
     return run(tensors, None if up.refetch is None and down.refetch is None else (up.refetch, down.refetch))
@@ -82,15 +85,16 @@ def why_unfused(dtype: torch.dtype, hidden: int, inner: int) -> str | None:
     return None
 
 
-def _cached_kernels(operands: Operands, tensors: Flat, activation: Activation) -> fused.Run | None:
+def _cached_kernels(operands: Operands, tensors: Flat, activation: Activation, recomputes: bool) -> fused.Run | None:
     """Return what `_choose_kernels` does, from the cache if it has seen these layouts under these settings."""
     x, _, _, up, down = operands
     if (backend := backend_for(x)) == "torch" or torch.compiler.is_compiling():
-        return _choose_kernels(operands, tensors, activation)
+        return _choose_kernels(operands, tensors, activation, recomputes)
     device = "cuda" if x.is_cuda else "cpu"
     name = (
         _choose_kernels,
         backend,
+        recomputes,
         torch.is_grad_enabled(),
         torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
         activation if isinstance(activation, str) else (formula_of(activation, True),),
@@ -99,10 +103,10 @@ def _cached_kernels(operands: Operands, tensors: Flat, activation: Activation) -
         down.format,
         down.lora_scale,
     )
-    return cached(name, tensors, lambda: _choose_kernels(operands, tensors, activation))
+    return cached(name, tensors, lambda: _choose_kernels(operands, tensors, activation, recomputes))
 
 
-def _choose_kernels(operands: Operands, tensors: Flat, activation: Activation) -> fused.Run | None:
+def _choose_kernels(operands: Operands, tensors: Flat, activation: Activation, recomputes: bool) -> fused.Run | None:
     """Check the arguments, and return a function that runs such operands on fused kernels, if any can."""
     x, index, weights, up, down = operands
     _check_experts(x, up, down, activation)
@@ -112,7 +116,7 @@ def _choose_kernels(operands: Operands, tensors: Flat, activation: Activation) -
     if not (settings := _fused_settings(x, index.shape[1], up, down, activation)):
         return None
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
-        return fused.with_gradients(settings, operands)
+        return fused.with_recomputation(settings) if recomputes else fused.with_gradients(settings, operands)
     if few_tokens.suits(x.shape[0], settings.top_k, up, down):
         return few_tokens.experts(settings, operands)
     return fused.without_gradients(settings, operands)

@@ -1,7 +1,7 @@
 """The fused experts under autograd.
 
 Eager code runs routines that it has looked up once, for both directions. Code that torch.compile traces goes through
-two custom operators, which look their routines up at each call.
+custom operators, which look their routines up at each call.
 """
 
 from collections.abc import Callable, Sequence
@@ -82,6 +82,11 @@ def with_gradients(settings: Settings, operands: Operands) -> Run:
     return lambda tensors, refetches: _Eager.apply(passes, refetches, *tensors)
 
 
+def with_recomputation(settings: Settings) -> Run:
+    """Return a differentiable function that keeps only its operands, and computes the `Intermediates` again."""
+    return lambda tensors, refetches: _Recomputed.apply(settings, refetches, *tensors)
+
+
 class _Passes(NamedTuple):
     """All that eager code works out in advance for one layout of the operands."""
 
@@ -142,6 +147,25 @@ class _Traced(torch.autograd.Function):
         return None, *spread(gradients, ctx.wanted)
 
 
+class _Recomputed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, settings: Settings, refetches: Refetches, *tensors: Any) -> Tensor:
+        x, index, weights, *projections = readable = flatten(*_readable(unflatten(tensors, settings), settings.dtype))
+        (y,) = _forward(readable, False, *settings)
+        ctx.save_for_backward(x, index, weights, *_without_lent_weights(projections, refetches, settings))
+        ctx.settings, ctx.refetches, ctx.wanted = settings, refetches, _wanted(tensors)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        if not torch.compiler.is_compiling():
+            refuse_second_derivative()
+        x, index, weights, *projections = ctx.saved_tensors
+        tensors = [x, index, weights, *_with_lent_weights(projections, ctx.refetches, ctx.settings)]
+        gradients = _recomputed_backward(dy.contiguous(), tensors, ctx.wanted, *ctx.settings)
+        return None, None, *spread(gradients, ctx.wanted)
+
+
 def _without_lent_weights(projections: list[Any], refetches: Refetches, settings: Settings) -> list[Any]:
     """Return the flattened projections with None in place of each weight that the backward pass will fetch again."""
     if refetches is None:
@@ -157,12 +181,18 @@ def _without_lent_weights(projections: list[Any], refetches: Refetches, settings
 def _saved(ctx: Any, settings: Settings) -> tuple[Intermediates, Tensor | None, list[Any]]:
     """Return what the forward pass saved. The flattened projections are complete, with lent weights fetched again."""
     plan, h, up_narrow, down_narrow, x, *projections = ctx.saved_tensors
-    if ctx.refetches is not None:
-        incomplete, projections = unflatten_projections(projections, settings), []
-        for projection, refetch in zip(incomplete, ctx.refetches, strict=True):
-            weight = projection.weight if refetch is None else _readable_weight(refetch(), settings.dtype)
-            projections += flatten_projection(Projection(weight, projection.bias, projection.adapter))
-    return Intermediates(plan, h, up_narrow, down_narrow), x, projections
+    return Intermediates(plan, h, up_narrow, down_narrow), x, _with_lent_weights(projections, ctx.refetches, settings)
+
+
+def _with_lent_weights(projections: list[Any], refetches: Refetches, settings: Settings) -> list[Any]:
+    """Undo `_without_lent_weights`, by fetching those weights again."""
+    if refetches is None:
+        return projections
+    complete: list[Any] = []
+    for projection, refetch in zip(unflatten_projections(projections, settings), refetches, strict=True):
+        weight = projection.weight if refetch is None else _readable_weight(refetch(), settings.dtype)
+        complete += flatten_projection(Projection(weight, projection.bias, projection.adapter))
+    return complete
 
 
 def _wanted(tensors: Flat) -> list[int]:
@@ -296,6 +326,20 @@ def _backward_shapes(
     return present(_empty_gradients(dy, projections, wanted, Settings(*fields)))
 
 
+def _launch_recomputed_backward(dy: Tensor, tensors: Flat, wanted: Sequence[int], *fields: Any) -> list[Tensor]:
+    """As one operator, the two passes stay together. A compiler could otherwise hold every piece's intermediates."""
+    x, _, _, up, down = unflatten(tensors, Settings(*fields))
+    with recomputation.output_wanted(False):
+        _, plan, h, *narrow = _launch_forward(tensors, True, *fields)
+    intermediates = [plan, h, *spread(narrow, [up.adapter is not None, down.adapter is not None])]
+    return _launch_backward(dy, intermediates, x, [*flatten_projection(up), *flatten_projection(down)], wanted, *fields)
+
+
+def _recomputed_backward_shapes(dy: Tensor, tensors: Flat, wanted: Sequence[int], *fields: Any) -> list[Tensor]:
+    _x, _index, _weights, *projections = tensors
+    return present(_empty_gradients(dy, projections, wanted, Settings(*fields)))
+
+
 _forward = opaque(
     "ffn", _launch_forward, _forward_shapes, f"(Tensor?[] tensors, bool saves, {SETTINGS_SCHEMA}) -> Tensor[]"
 )
@@ -305,4 +349,10 @@ _backward = opaque(
     _backward_shapes,
     "(Tensor dy, Tensor?[] intermediates, Tensor? x, Tensor?[] projections, SymInt[] wanted, "
     f"{SETTINGS_SCHEMA}) -> Tensor[]",
+)
+_recomputed_backward = opaque(
+    "ffn_recomputed_backward",
+    _launch_recomputed_backward,
+    _recomputed_backward_shapes,
+    f"(Tensor dy, Tensor?[] tensors, SymInt[] wanted, {SETTINGS_SCHEMA}) -> Tensor[]",
 )

@@ -71,7 +71,7 @@ class Routine:
         self._program = Program(scratch.gpu, launcher(*buffers))
         self._layouts = [(example.dtype, example.stride()) for example in inputs]
         workspace = torch.empty(scratch.end.offset, dtype=torch.uint8, device="meta")
-        self._allocate = allocator([*outputs, workspace], device)
+        self._allocate_results, self._allocate_workspace = allocator(outputs, device), allocator([workspace], device)
 
     def __call__(self, tensors: Sequence[Tensor], interceptor: Interceptor | None = None) -> list[Tensor]:
         """Queue the launches on torch's current stream, with `tensors` for those among the arguments."""
@@ -96,10 +96,18 @@ class Routine:
             if 0 in addresses or reduce(or_, addresses) % 16:
                 tensors = [*map(_addressable, tensors)]
                 addresses = [*map(Tensor.data_ptr, tensors)]
-            results = self._allocate()
-            (interceptor or Program.run)(self._program, (*addresses, *map(Tensor.data_ptr, results)))
-        results.pop()  # the workspace
+            results = self._allocate_results()
+            addresses += map(Tensor.data_ptr, results)
+            if interceptor is None:
+                self._launch(addresses)
+            else:
+                interceptor(self._launch, addresses)
         return results
+
+    def _launch(self, addresses: Sequence[int]) -> None:
+        """Queue the launches for the arguments and results at these `addresses`, in a workspace of their own."""
+        (workspace,) = self._allocate_workspace()
+        self._program.run((*addresses, workspace.data_ptr()))
 
 
 def submit(launcher: Callable[..., Launches], *arguments: Any) -> None:

@@ -22,7 +22,7 @@ from hf_moe.prepare.compiling.graphs import Slots, layout, seconds_of, side_stre
 from hf_moe.prepare.compiling.inputs import Places, Roles, at, with_values
 from hf_moe.prepare.compiling.recomputation import LaunchedPasses, Passes
 from hf_moe.prepare.compiling.split_graphs import SplitGraph, addresses_read_by_experts
-from hf_moe.prepare.memory import free_bytes
+from hf_moe.prepare.memory import free_bytes, unreserved_bytes
 
 MOST_SHAPES = 64
 """No more shapes than this get graphs, since each keeps slots for a block's inputs and its outputs' gradients."""
@@ -33,6 +33,8 @@ TIMINGS = 3
 PASSES_BEFORE_OWN_GRAPHS = 32
 """Where shapes vary, each block gets graphs of its own for a shape once so many passes have had that shape."""
 MOST_SHAPES_WITH_OWN_GRAPHS = 8
+POOL_IN_ACTIVATIONS = 48
+"""A capture may take about so many times the block's input from the driver."""
 SPARE_MEMORY_IN_ACTIVATIONS = 160
 """Graphs keep memory that nothing else can use. They are captured only while the GPU has this many times a block's
 largest input so far free, beside the slots and gradients of its weights."""
@@ -54,6 +56,7 @@ class BlockGraphs:
         self._in_place: Places = ()  # The frozen experts' weights, which shared graphs read where they lie.
         self._shared_weights: _SharedWeights | None = None
         self._pool: Any = None
+        self._largest_captured_input = 0
 
     def for_call(self, inputs: Sequence[Any]) -> Passes | None:
         """Return graphs that serve a call with these `inputs`, capturing them if that pays, or else None."""
@@ -69,14 +72,20 @@ class BlockGraphs:
         if block in shape.own:
             return shape.own[block]
         shape.passes[block] += 1
+        if not shape.is_short_of_memory:
+            try:
+                self._capture_what_pays(shape, block, inputs)
+            except torch.OutOfMemoryError:  # Without a graph the block takes no more than it did before.
+                shape.is_short_of_memory = True
+        is_aligned = not any(weight.data_ptr() % 16 for weight in at(inputs, self._in_place))  # as the kernels need
+        return shape.own.get(block) or (shape.shared if is_aligned else None)
+
+    def _capture_what_pays(self, shape: "_Shape", block: tuple[int, ...], inputs: Sequence[Any]) -> None:
+        may_share = len(self.shapes) > 1 and shape.input_bytes < self._least_unshared_input
         if self._earns_own_graphs(shape, block) and self._prepare(shape, inputs):
             shape.own[block] = self._keep(self._capture(shape, inputs, _SharedWeights((), Slots([]), ())))
-            return shape.own[block]
-        may_share = len(self.shapes) > 1 and shape.input_bytes < self._least_unshared_input
-        if shape.shared is None and may_share and self._prepare(shape, inputs):
+        elif shape.shared is None and may_share and self._prepare(shape, inputs):
             self._share_if_faster(shape, inputs)
-        is_aligned = not any(weight.data_ptr() % 16 for weight in at(inputs, self._in_place))  # as the kernels need
-        return shape.shared if is_aligned else None
 
     def _share_if_faster(self, shape: "_Shape", inputs: Sequence[Any]) -> None:
         """Capture graphs that serve every block, and keep them if they beat the host."""
@@ -100,37 +109,42 @@ class BlockGraphs:
             self._least_unshared_input = shape.input_bytes
 
     def _earns_own_graphs(self, shape: "_Shape", block: tuple[int, ...]) -> bool:
+        if len(self.shapes) > 1 and self._in_place:  # Sharing then costs next to nothing, and far less memory.
+            return False
         if shape.passes[block] < (2 if len(self.shapes) == 1 else PASSES_BEFORE_OWN_GRAPHS):
             return False
         return bool(shape.own) or sum(bool(other.own) for other in self.shapes.values()) < MOST_SHAPES_WITH_OWN_GRAPHS
 
     def _prepare(self, shape: "_Shape", inputs: Sequence[Any]) -> bool:
-        """Give `shape` its slots, and run the block once where it will be captured. Returns whether it can be."""
+        """Give `shape` its slots, and run the block once in them. Returns whether it can be."""
         if shape.activations is not None:
             return True
-        device, activations = self._device, at(inputs, self._roles.activations)
-        if shape.is_short_of_memory or not self._has_room(inputs):
+        if not self._has_room(inputs):
             shape.is_short_of_memory = True
             return False
-
-        slots = Slots(activations)
+        slots = Slots(activations := at(inputs, self._roles.activations))
         slots.fill(activations)
         versions = [*map(times_changed, slots.tensors)]
         in_slots = with_values(inputs, self._roles.activations, slots.tensors)
-        with side_stream(device), torch.random.fork_rng([device]):
+        with torch.random.fork_rng([self._device]):
             d_outputs, shape.differentiable = self._rehearse(in_slots)
-            if self._can_be_captured is None:  # The first run may have waited for a kernel to be tuned.
-                with watch_for_waits() as waits:
-                    read = addresses_read_by_experts(lambda: self._rehearse(in_slots))
-                stacks = (place for place in self._roles.weights if _is_frozen_stack(inputs[place]))
-                self._in_place = tuple(place for place in stacks if inputs[place].data_ptr() in read)
+            if self._can_be_captured is None:
                 # A graph cannot wait for the device, and what it wrote to a buffer would stay in that buffer's slot.
-                self._can_be_captured = not waits and [*map(times_changed, slots.tensors)] == versions
-                launch_seconds = min(seconds_of(lambda: self._rehearse(in_slots), device) for _ in range(TIMINGS))
-                self._host_seconds = HOST_TIME_OVER_LAUNCH_TIME * launch_seconds
+                self._can_be_captured = self._examine(in_slots) and [*map(times_changed, slots.tensors)] == versions
         if self._can_be_captured:
             shape.activations, shape.d_outputs = slots, Slots(d_outputs)
         return self._can_be_captured
+
+    def _examine(self, inputs: Sequence[Any]) -> bool:
+        """Time the host, and find the weights that are read in place. Returns whether the block runs without a wait."""
+        seconds = min(seconds_of(lambda: self._rehearse(inputs), self._device) for _ in range(TIMINGS))
+        self._host_seconds = HOST_TIME_OVER_LAUNCH_TIME * seconds
+        with side_stream(self._device), watch_for_waits() as waits:
+            read = addresses_read_by_experts(lambda: self._rehearse(inputs))
+        torch.cuda.empty_cache()  # No other stream could use the memory that this one has cached.
+        stacks = (place for place in self._roles.weights if _is_frozen_stack(inputs[place]))
+        self._in_place = tuple(place for place in stacks if inputs[place].data_ptr() in read)
+        return not waits
 
     def _has_room(self, inputs: Sequence[Any], more_bytes: int = 0) -> bool:
         largest_input = max(shape.input_bytes for shape in self.shapes.values())
@@ -145,6 +159,11 @@ class BlockGraphs:
         return d_outputs, differentiable
 
     def _capture(self, shape: "_Shape", inputs: Sequence[Any], weights: "_SharedWeights") -> "_GraphedPasses":
+        # The allocator cannot give cached memory back during a capture, so it does that now if the pool may need it.
+        is_largest = shape.input_bytes > self._largest_captured_input
+        if is_largest and unreserved_bytes(self._device) < POOL_IN_ACTIVATIONS * shape.input_bytes:
+            torch.cuda.empty_cache()
+        self._largest_captured_input = max(self._largest_captured_input, shape.input_bytes)
         pool = self._pool or torch.cuda.graph_pool_handle()
         return _GraphedPasses(self._launched, self._roles, shape, inputs, weights, pool)
 

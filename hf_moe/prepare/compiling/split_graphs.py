@@ -1,7 +1,8 @@
 """CUDA graphs that leave out the experts' launches, so that they serve any block without a copy of its experts.
 
-A graph fixes every address, but the experts' programs take theirs at each launch. So a pass is captured in pieces, with
-those programs between them. Their other tensors lie in the graphs' memory, and only the weights' addresses change.
+A graph fixes every address, but the experts' kernels take theirs at each launch. So a pass is captured in pieces, with
+those launches between them. Their activations lie in the graphs' memory, and only the weights' addresses change. Their
+workspace, which is most of a block's memory, is allocated at each launch, so the graphs do not hold on to it.
 """
 
 import warnings
@@ -13,22 +14,21 @@ import torch
 from torch import Tensor
 
 from hf_moe.compat.compiler import unowned
-from hf_moe.kernels.runtime.interception import intercepting
-from hf_moe.kernels.runtime.program import Program
+from hf_moe.kernels.runtime.interception import Launch, intercepting
 from hf_moe.prepare.compiling.graphs import begin_capture, side_stream
 
 
 def addresses_read_by_experts(function: Callable[[], object]) -> set[int]:
     """Run `function`, and return the addresses that every launch of the fused experts in it was given."""
-    launches: list[set[int]] = []
+    seen: list[set[int]] = []
 
-    def note_and_run(program: Program, addresses: tuple[int, ...]) -> None:
-        launches.append(set(addresses))
-        program.run(addresses)
+    def note_and_run(launch: Launch, addresses: Sequence[int]) -> None:
+        seen.append(set(addresses))
+        launch(addresses)
 
     with intercepting(note_and_run):
         function()
-    return set.intersection(*launches) if launches else set()
+    return set.intersection(*seen) if seen else set()
 
 
 class SplitGraph:
@@ -43,7 +43,7 @@ class SplitGraph:
         self._places = {weight.data_ptr(): place for place, weight in enumerate(weights)}
         self._steps: list[Callable[[Sequence[int]], None]] = []
         self._pool = pool
-        with side_stream(device), intercepting(self._meet_program):
+        with side_stream(device), intercepting(self._meet_launch):
             self._piece = begin_capture(pool)
             try:
                 results = function()
@@ -57,17 +57,17 @@ class SplitGraph:
             step(addresses)
         return [result.clone() if isinstance(result, Tensor) else result for result in self._results]
 
-    def _meet_program(self, program: Program, addresses: tuple[int, ...]) -> None:
+    def _meet_launch(self, launch: Launch, addresses: Sequence[int]) -> None:
         if not self._places:
-            program.run(addresses)
+            launch(addresses)
             return
         self._end_piece()
-        self._steps.append(partial(_run_on_weights, program, addresses, [*map(self._places.get, addresses)]))
+        self._steps.append(partial(_launch_on_weights, launch, addresses, [*map(self._places.get, addresses)]))
         self._piece = begin_capture(self._pool)
 
     def _end_piece(self) -> None:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # Nothing need lie between two programs.
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # Nothing need lie between two launches.
             self._piece.capture_end()
         self._steps.append(partial(_launch_piece, self._piece))
 
@@ -76,8 +76,8 @@ def _launch_piece(piece: torch.cuda.CUDAGraph, _weights: Sequence[int]) -> None:
     piece.replay()
 
 
-def _run_on_weights(
-    program: Program, captured: tuple[int, ...], places: list[int | None], weights: Sequence[int]
+def _launch_on_weights(
+    launch: Launch, captured: Sequence[int], places: list[int | None], weights: Sequence[int]
 ) -> None:
-    """Run `program` on its `captured` addresses, but on `weights[place]` wherever there is a place."""
-    program.run(tuple(old if place is None else weights[place] for old, place in zip(captured, places, strict=True)))
+    """Make the `launch` on its `captured` addresses, but on `weights[place]` wherever there is a place."""
+    launch([old if place is None else weights[place] for old, place in zip(captured, places, strict=True)])

@@ -17,7 +17,8 @@ from hf_moe.gaps import present, spread
 LEAST_CHUNK = 2**24
 """A chunk may always hold this many logits, so a batch with no more than that is not split."""
 CHUNKS = 8
-"""A chunk may always hold one in this many of the batch's positions."""
+"""A chunk may hold one in this many of the batch's positions, up to `LARGEST_CHUNK` logits."""
+LARGEST_CHUNK = 2**29
 LEAST_ROWS = 8
 """Unlabelled positions fill a chunk up to this length, because torch.compile treats lengths 0 and 1 specially."""
 
@@ -51,7 +52,7 @@ def cross_entropy(call: HeadCall, steps: tuple[Step, ...], labels: Labels, reduc
     """Return the cross-entropy of the logits that a head's `call` and then the `steps` would give."""
     (x, weight, bias), (classes, width) = call.operands, call.weight.shape
     x, target, positions = x.flatten(0, -2), labels.target, len(labels.target)
-    most_rows = max(-(-positions // CHUNKS), LEAST_CHUNK // classes, 1)
+    most_rows = rows_of_a_chunk(positions, classes)
     if call.compiled and weight.requires_grad:  # each chunk adds to the weight's gradient, so should be no smaller
         most_rows = max(most_rows, width)
     kept = (target == labels.ignore_index).argsort(stable=True)[: max(labels.labelled, LEAST_ROWS)]
@@ -72,6 +73,11 @@ def cross_entropy(call: HeadCall, steps: tuple[Step, ...], labels: Labels, reduc
         total = _SumWithGradients.apply(chunks, call.parameter, *operands)
     # With no label at all the mean is NaN, as torch's is, and the gradient is zero.
     return total if reduction == "sum" else total / labels.labelled if labels.labelled else total + torch.nan
+
+
+def rows_of_a_chunk(positions: int, classes: int) -> int:
+    """Return how many of a batch's `positions` one chunk of logits may hold."""
+    return max(min(-(-positions // CHUNKS), LARGEST_CHUNK // classes), LEAST_CHUNK // classes, 1)
 
 
 def all_logits(steps: tuple[Step, ...], x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

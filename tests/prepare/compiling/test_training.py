@@ -128,6 +128,22 @@ def test_a_model_can_forgo_its_graphs(checkpointing):
 
 
 @pytest.mark.gpu
+def test_a_capture_that_runs_out_of_memory_costs_only_its_graph(monkeypatch):
+    def launch(self, *arguments):
+        if torch.cuda.is_current_stream_capturing():
+            torch.empty(2**42, device="cuda")
+        return backward(self, *arguments)
+
+    compiled, plain = pair("gpt2", "cuda")
+    backward = block_graphs.LaunchedPasses.backward
+    monkeypatch.setattr(block_graphs.LaunchedPasses, "backward", launch)
+    for _ in range(3):
+        assert_near(results(compiled), results(plain), 1e-4)
+    (function,) = compilations(compiled)
+    assert not is_graphed(function) and all(shape.is_short_of_memory for shape in function.graphs.shapes.values())
+
+
+@pytest.mark.gpu
 def test_a_block_that_writes_to_a_buffer_gets_no_graph():
     def count(norm, *_):
         norm.calls += 1

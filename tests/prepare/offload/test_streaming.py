@@ -15,6 +15,7 @@ from hf_moe.prepare.compiling import block_graphs, blocks
 from hf_moe.prepare.offload import block_inputs, stream
 from hf_moe.prepare.sites import base_model_of
 from tests.helpers import relative_error, slow_but, tiny_trainer
+from tests.kernels.dry_run import dry_run
 from tests.prepare.offload.models import are_equal, batch, pair, resident, step
 from tests.ranks import run_ranks
 
@@ -186,16 +187,31 @@ def test_no_buffer_is_read_or_reused_early(slow, short_of_memory, monkeypatch):
     assert not are_equal(run(waits=False), expected)  # So the stalls are long enough to expose a missing wait.
 
 
-@pytest.mark.parametrize("format", ["nf4", None])
-def test_a_long_row_is_taken_in_pieces(device, format, monkeypatch):
-    model, lengths, in_one_piece = resident(device, format=format, layers=1), [], ffn._in_one_piece
-    expected = step(model, 50)
-    monkeypatch.setattr(ffn, "PIECE_TOKENS", 30)
+@pytest.mark.parametrize(
+    ("format", "piece", "runs"), [("nf4", 30, [34, 33, 33]), ("nf4", 25, [25] * 4), (None, 25, [25] * 4)]
+)
+def test_a_long_row_is_taken_in_pieces(device, format, piece, runs, monkeypatch):
+    (offloaded, plain), lengths, in_one_piece = pair(device, format=format, layers=3), [], ffn._in_one_piece
+    expected = step(plain, 50)
+    monkeypatch.setattr(ffn, "PIECE_TOKENS", piece)
     monkeypatch.setattr(ffn, "_ROWS_OF_AN_EXPERT", 1)
-    monkeypatch.setattr(ffn, "_in_one_piece", lambda o, a: lengths.append(len(o.x)) or in_one_piece(o, a))
-    for ours, whole in zip(step(model, 50), expected, strict=True):
-        assert relative_error(ours, whole) < (1e-5 if device == "cpu" else 1e-2)
-    assert lengths == [34, 33, 33]
+    monkeypatch.setattr(ffn, "_in_one_piece", lambda o, *rest: lengths.append(len(o.x)) or in_one_piece(o, *rest))
+    for ours, whole in zip(step(offloaded, 50), expected, strict=True):
+        assert relative_error(ours, whole) < (1e-5 if device == "cpu" else 2e-2)
+    assert lengths == 3 * runs
+
+
+@pytest.mark.parametrize("compile", slow_but([False, True], False))
+def test_many_pieces_are_recomputed_one_at_a_time(compile, monkeypatch):
+    monkeypatch.setattr(blocks, "inductor", torch._dynamo.lookup_backend("aot_eager_decomp_partition"))
+    monkeypatch.setattr(blocks, "MOST_GRAPHED_TOKENS", 0)
+    monkeypatch.setattr(ffn, "PIECE_TOKENS", 25)
+    monkeypatch.setattr(ffn, "_ROWS_OF_AN_EXPERT", 1)
+    model = pair(layers=1, checkpointing="default", compile=compile)[0]
+    with dry_run("sm90") as gpu, torch.autocast("cpu", torch.bfloat16):
+        step(model, 50)
+    order = [name.removeprefix("hf_moe_sm90_") for name in gpu.launched if name.endswith(("_up", "_down_gradient"))]
+    assert order[-8:] == ["up", "down_gradient"] * 4 and not counters["graph_break"]
 
 
 def _step_under_ddp(device):

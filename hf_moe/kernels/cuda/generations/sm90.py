@@ -64,6 +64,6 @@ SM90 = Generation(
     kernel=_kernel,
     gathers_x=_gathers_x,
     gathers_dy=_gathers_dy,
-    decodes=lambda rows, num_experts: rows <= 256 * num_experts,  # with more, many tiles would decode the same weights
+    decodes=lambda rows, num_experts: rows <= 384 * num_experts,  # with more, many tiles would decode the same weights
     sums_bias=_sums_bias,
 )
