@@ -28,7 +28,7 @@ def _is_plain_linear(node: object) -> bool:
     if not isinstance(node, fx.Node) or node.target is not functional.linear or node.kwargs:
         return False
     _, weight, *bias = node.args
-    example = weight.meta.get("example_value")
+    example = weight.meta.get("example_value") if isinstance(weight, fx.Node) else None
     return not any(bias) and isinstance(example, Tensor) and example.ndim == 2
 
 
