@@ -1,7 +1,7 @@
 """INT4, with the same bits as Kimi K2 and compressed-tensors: integers from -8 to 7, and a scale for a group of them.
 
 codes   uint8 (E, out, in / 2), each integer plus 8, the low nibble first
-scales  int16 or int32 (E, out, ceil(in / group)), the bits of a bfloat16 or a float32
+scales  the bits of (E, out, ceil(in / group)) numbers: each bfloat16 in two uint8, or each float32 in an int32
 
 `int4` is Kimi K2's, with a bfloat16 for 32 weights. The other two have float32 scales, which hold any published one.
 """
@@ -20,7 +20,7 @@ RUN = 32
 LARGE_GROUP = 128
 LOWEST, HIGHEST = -8, 7
 VALUES = tuple(map(float, range(LOWEST, HIGHEST + 1)))
-SCALE_DTYPES = {torch.int16: torch.bfloat16, torch.int32: torch.float32}
+SCALE_DTYPES = {torch.uint8: torch.bfloat16, torch.int32: torch.float32}
 """The dtype of the scales, by that of the integers that hold their bits."""
 
 
@@ -59,9 +59,10 @@ def _format(name: str, group: int, scales_dtype: torch.dtype, cuda_scale: str) -
         encode=partial(_encode, group, scales_dtype),
         decode=partial(_decode, group),
         cuda_decoder=f"Int4<{cuda_scale},{group}>",
+        elements_per_scale=SCALE_DTYPES[scales_dtype].itemsize // scales_dtype.itemsize,
     )
 
 
-INT4 = _format("int4", RUN, torch.int16, "bf16")
+INT4 = _format("int4", RUN, torch.uint8, "bf16")
 INT4_G128 = _format("int4_g128", LARGE_GROUP, torch.int32, "float")
 INT4_F32 = _format("int4_f32", RUN, torch.int32, "float")

@@ -39,6 +39,7 @@ class Format(NamedTuple):
     """A way to store weights (E, out, in) as codes and scales. A weight is its code's value times its block's scale.
 
     Codes and scales are both held in integer tensors, since nothing casts those along with a model, or trains them.
+    None is an int16, which the collectives of distributed training cannot send.
     """
 
     name: str
@@ -59,6 +60,7 @@ class Format(NamedTuple):
     """The usual layout of published checkpoints, if there are any."""
     other_layouts: tuple[PublishedLayout, ...] = ()
     """Layouts in which other publishers store the same bits."""
+    elements_per_scale: int = 1
     scales_before_blocks: int = 0
     """How many elements for each row come before the blocks' scales. With any, an expert's scales are one vector."""
 
@@ -68,7 +70,7 @@ class Format(NamedTuple):
 
     def scales_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         (num_experts, height, width), (block_height, block_width) = shape, self.block
-        down, across = -(-height // block_height), -(-width // block_width)
+        down, across = -(-height // block_height), -(-width // block_width) * self.elements_per_scale
         if self.scales_before_blocks:
             return num_experts, height * self.scales_before_blocks + down * across
         return num_experts, down, across

@@ -42,10 +42,7 @@ def load_packed(
     method = stated.get("quant_method")
     if published := published_format(config):
         vars(config.get_text_config()).pop("quantization_config", None)
-        reader = {"quant_method": PUBLISHED_METHOD, "stated_method": method}
-        config.quantization_config = {"format": published} | (
-            {"quant_method": TOOLKIT_METHOD} if method in METHODS else reader
-        )
+        config.quantization_config = _loader_settings(method, published)
     elif method not in (None, METHOD) and not stated.get("dequantize"):
         raise ValueError(f"{name_or_path} is quantized by {method!r}, which hf_moe cannot read. Use its 16-bit source.")
     elif method != METHOD and not wanted:
@@ -59,6 +56,13 @@ def load_packed(
     if missing := sorted(key for key in report["missing_keys"] if not _is_new_head(model, key)):
         raise ValueError(f"{name_or_path} lacks {missing[0]}. Save or download it again.")
     return model if format in (None, published, quantized_format(model)) else quantize_experts(model, format)
+
+
+def _loader_settings(method: str | None, format: str) -> dict[str, Any]:
+    """Return the `quantization_config` that makes `from_pretrained` use our quantizer for a published `method`."""
+    if method in METHODS:
+        return {"quant_method": TOOLKIT_METHOD, "format": format}
+    return {"quant_method": PUBLISHED_METHOD, "format": format, "stated_method": method}
 
 
 def _saved_class(config: PreTrainedConfig) -> Any:

@@ -102,6 +102,11 @@ def test_each_published_layout_keeps_every_bit(format):
         quantize(torch.randn(1, 8, 64), "nf4").to_published()
 
 
+def test_every_format_is_held_in_dtypes_that_gloo_and_nccl_can_broadcast():
+    dtypes = {dtype for format in FORMATS.values() for dtype in (format.codes_dtype, format.scales_dtype)}
+    assert dtypes <= {torch.uint8, torch.int8, torch.int32, torch.int64}
+
+
 def test_formats_with_the_same_dtypes_and_shapes_do_not_collide(monkeypatch):
     mxfp4 = FORMATS["mxfp4"]
     negated = mxfp4._replace(name="negated", decode=lambda *parts: -mxfp4.decode(*parts), cuda_decoder="Negated")

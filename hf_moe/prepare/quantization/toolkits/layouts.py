@@ -58,7 +58,7 @@ class MatrixLayout(NamedTuple):
             return nvfp4.Scales.of(stored, parts.get(MULTIPLIER, 1.0), parts.get(DIVISOR, 1.0))
         if self.format == "mxfp4":
             return (stored,)
-        _, down, across = record.scales_shape((1, *self.shape))
+        down, across = (-(-side // block) for side, block in zip(self.shape, record.block, strict=True))
         if self.format.startswith("int4"):
             wide = stored.repeat_interleave(across // stored.shape[1], 1).to(int4.SCALE_DTYPES[record.scales_dtype])
         else:
@@ -115,10 +115,8 @@ def matrix_layout(module: str, tensors: Specs, usual_format: str | None) -> Matr
     if format == "nvfp4" and not factors:
         name = MULTIPLIER if codes_name == "weight" else DIVISOR
         raise ValueError(f"The checkpoint lacks {module}.{name}. Save or download it again.")
-    factors_fit = [(spec.dtype in _FLOATS, math.prod(spec.shape)) for spec in factors] == [(True, 1)] * (
-        format == "nvfp4"
-    )
-    if format is None or not factors_fit:
+    are_numbers = all(spec.dtype in _FLOATS and math.prod(spec.shape) == 1 for spec in factors)
+    if format is None or not are_numbers or len(factors) != (1 if format == "nvfp4" else 0):
         described = ", ".join(f"{name} as {spec.dtype} {spec.shape}" for name, spec in parts.items())
         raise ValueError(f"{module} has {described.replace('torch.', '')}, which hf_moe cannot read. {WAY_OUT}")
     companions = {name: tensors[name] for name in _COMPANIONS if name in tensors}
