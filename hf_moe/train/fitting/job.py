@@ -113,7 +113,7 @@ def describe_job(
     models = [Model(TRAINED, "model", sizes, obstacle or _obstacle_of_the_model(plan.outline))]
     has_adapter, has_reference = plan.lora is not None, task.has_reference(arguments)
     if has_reference and not has_adapter:
-        frozen = dataclasses.replace(sizes, trained_weights=0, trained_bytes=0)
+        frozen = dataclasses.replace(sizes, trained_weights=0, trained_bytes=0, trained_in_experts=0)
         models.append(Model(REFERENCE, "reference", frozen, obstacle or (None if sizes.expert_layers else _NO_EXPERTS)))
     if (other := task.frozen_model(arguments)) is not None:
         models.append(_frozen(other, obstacle))

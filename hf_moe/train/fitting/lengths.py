@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 from random import Random
+from statistics import quantiles
 from typing import NamedTuple, Self
 
 from hf_moe.data.prepare import Data
@@ -89,6 +90,11 @@ class Lengths:
     def vary(self) -> bool:
         """Whether updates differ in their length."""
         return len(set(map(sum, self.updates))) > 1
+
+    @cached_property
+    def usual_updates(self) -> list[int]:
+        """The tokens of an update at each decile."""
+        return [round(tokens) for tokens in quantiles(map(sum, self.updates), n=10, method="inclusive")]
 
     def longest_passes(self, most_tokens: int | None) -> LongestPasses:
         """Return the longest passes of a run that joins its micro-batches up to `most_tokens`, if at all."""

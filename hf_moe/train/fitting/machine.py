@@ -29,7 +29,7 @@ class Card(NamedTuple):
     link_bytes_per_second: float
 
 
-HOPPER = Card("sm90", 300e12, 55e9)
+HOPPER = Card("sm90", 350e12, 55e9)
 """These rates were measured on an H100 and an H200."""
 OTHER_CARDS = Card("sm80", 120e12, 25e9)
 """These are assumed, for an A100 or an RTX card on PCIe 4."""

@@ -42,11 +42,11 @@ def too_little_memory(job: Job, layouts: list[Layout]) -> str | None:
         )
     if (least := host_bytes_of(job, fitting[0], job.lengths.longest_micro_batch)) <= machine.host_bytes:
         return None
-    ranks = f", a copy for each of {machine.ranks_on_host} ranks" if machine.ranks_on_host > 1 else ""
+    copies = f", a copy for each of {machine.ranks_on_host} ranks" if machine.ranks_on_host > 1 else ""
     ways_out = ["Free some", *_quantizing(job), "take a GPU with more memory", *_sharding(job)]
     return (
         f"with {in_gib(machine.gpu_bytes)} free on the GPU, this run's offloaded experts need at least {in_gb(least)} "
-        f"of the host's memory{ranks}, and {in_gb(machine.host_bytes)} are available. {', or '.join(ways_out)}."
+        f"of the host's memory{copies}, and {in_gb(machine.host_bytes)} are available. {', or '.join(ways_out)}."
     )
 
 

@@ -78,6 +78,7 @@ class ModelSizes:
         vocabulary: The number of logits for a token.
         itemsize: The bytes of one of its plain weights, and so of a value between its blocks.
         nbytes: The bytes of all its weights, as they are stored.
+        shrinkage: How many more they take as they load, since linear layers are quantized only afterwards.
         expert_layers: The bytes of each layer's stacked experts.
         expert_format: Their format, if they are quantized.
         trained_weights: How many of its weights train.
@@ -92,6 +93,7 @@ class ModelSizes:
     vocabulary: int
     itemsize: int
     nbytes: int
+    shrinkage: int
     expert_layers: list[int]
     expert_format: str | None
     trained_weights: int
@@ -104,6 +106,11 @@ class ModelSizes:
     def kinds_of_block(self) -> Counter[Block]:
         """How many of the blocks there are of each size."""
         return Counter(self.blocks)
+
+    @property
+    def largest_block(self) -> int:
+        """The `nbytes` of the block that has the most."""
+        return max(block.nbytes for block in self.kinds_of_block)
 
     @classmethod
     def of(cls, outline: Any, expert_format: str | None = None, in_4_bits: bool = False) -> Self:
@@ -120,6 +127,7 @@ class ModelSizes:
             if expert_format is not None:
                 stored[parameter] = quantized_bytes(weight.value.shape, expert_format)
             layers[weight.module] = layers.get(weight.module, 0) + stored[parameter]
+        loaded_bytes = sum(stored.values())
 
         blocks, site_of = [], {site.block: site for site in sites}
         shrinks_layers = in_4_bits and importlib.util.find_spec("bitsandbytes") is not None
@@ -145,6 +153,7 @@ class ModelSizes:
             vocabulary=config.vocab_size,
             itemsize=model.get_input_embeddings().weight.itemsize,
             nbytes=sum(stored.values()),
+            shrinkage=loaded_bytes - sum(stored.values()),
             expert_layers=list(layers.values()),
             expert_format=expert_format,
             trained_weights=_count_trained(outline),

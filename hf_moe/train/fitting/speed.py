@@ -9,6 +9,7 @@ from statistics import fmean
 
 from hf_moe.train.fitting.job import Job
 from hf_moe.train.fitting.layout import Layout, Placement
+from hf_moe.train.fitting.memory import input_bytes_on_host
 from hf_moe.train.passes.joining import count_passes
 
 # The seconds of one block's forward pass, however few its tokens. Its backward pass takes twice as long.
@@ -36,7 +37,14 @@ def seconds_of_an_update(job: Job, layout: Layout, most_tokens: int) -> float:
 
     seconds = (1 + job.runs_without_adapter) * sweep(trained, launching) + sweep(trained, launching, work=2)
     seconds += sum(sweep(placement, _LAUNCHING_EAGERLY) for placement in frozen)
+    seconds += _moving_inputs(job, layout, max(most_tokens, job.lengths.longest_micro_batch))
     return passes * seconds + _streaming_in_rollouts(job, trained)
+
+
+def _moving_inputs(job: Job, layout: Layout, most_tokens: int) -> float:
+    """Return the mean time of a pass's copies of the block inputs that have no room on the GPU, out and back."""
+    nbytes = fmean(input_bytes_on_host(job, layout, min(tokens, most_tokens)) for tokens in job.lengths.usual_updates)
+    return 2 * nbytes / job.machine.card.link_bytes_per_second
 
 
 def _streaming_in_rollouts(job: Job, trained: Placement) -> float:
