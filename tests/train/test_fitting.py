@@ -118,6 +118,7 @@ def test_a_refusal_gives_the_figures_and_what_would_help():
     assert "lower max_length (a micro-batch has up to 90,000 tokens)" in fitted(11, rows=[*CHATS, (90_000,)]).refusal
     assert "set gradient_checkpointing" in fitted(11, rows=[(8000,)], gradient_checkpointing=False).refusal
     assert "train an adapter (use_peft)" in fitted(80, model=qwen(use_peft=False)).refusal
+    assert "cannot be offloaded, since torch_compile takes" in fitted(11, torch_compile=True).refusal
     with pytest.raises(ValueError, match=r"cannot move the 108.0 GiB of experts, since they train.*use_peft"):
         fitted(80, model=qwen(use_peft=False), offload_experts=True)
     with pytest.raises(ValueError, match="since expert_parallel_size shards them"):
@@ -169,6 +170,9 @@ def test_a_run_that_cannot_fit_loads_and_writes_nothing(monkeypatch, capsys):
     assert "\n" not in str(refusal.value) and not Path("out").exists()
     train("--dry_run")
     assert "Memory      too little: this run needs" in capsys.readouterr().out
+    monkeypatch.setattr(Machine, "of", lambda device: Machine(None, 1000, swap_bytes=10**9))
+    train("--dry_run")
+    assert "too little" not in capsys.readouterr().out
 
 
 def test_a_run_that_is_resumed_on_a_small_card_offloads_and_learns_the_same(monkeypatch, capsys):

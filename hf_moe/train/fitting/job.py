@@ -149,8 +149,7 @@ def describe_job(
 
 def _frozen(other: FrozenModel, obstacle: str | None) -> Model:
     format = other.expert_format or loading.stored_format(other.config)
-    dtype = other.dtype if other.dtype not in (None, "auto") else other.config.dtype
-    dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype or (torch.bfloat16 if format else torch.float32)
+    dtype = other.config.dtype or (torch.bfloat16 if format else torch.float32)
     sizes = ModelSizes.of(loading.empty_model(other.config).to(dtype).requires_grad_(False), format)
     if not other.can_be_offloaded:
         obstacle = "its trainer loads it"
@@ -173,7 +172,9 @@ def _obstacle_of_the_launch(arguments: Any, sharded_by: str | None, expert_ranks
         return f"{'expert_parallel_size' if expert_ranks > 1 else sharded_by} shards them"
     if arguments.torch_compile:
         return "torch_compile takes the whole model"
-    return "DataParallel copies them to each GPU" if arguments.n_gpu > 1 else None
+    if arguments.n_gpu > 1:
+        return "DataParallel copies them to each GPU (start the run with `accelerate launch`)"
+    return None
 
 
 def _obstacle_of_the_model(outline: Any) -> str | None:

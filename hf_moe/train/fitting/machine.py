@@ -1,8 +1,10 @@
 """The memory that a run may take, and the kind of its GPU."""
 
+import math
 import os
 from typing import NamedTuple, Self
 
+import psutil
 import torch
 from accelerate import PartialState
 from accelerate.utils import gather_object
@@ -43,19 +45,23 @@ class Machine(NamedTuple):
         host_bytes: The available memory of its host.
         ranks_on_host: How many ranks share that.
         card: The kind of its GPU.
+        swap_bytes: What a run without one may take beyond `host_bytes`, slowly.
     """
 
     gpu_bytes: int | None
     host_bytes: int
     ranks_on_host: int = 1
     card: Card = HOPPER
+    swap_bytes: float = 0
 
     @classmethod
     def of(cls, device: torch.device) -> Self:
         """Measure what is free now for a process on `device`."""
         host_bytes, ranks = available_host_bytes(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         if device.type != "cuda":
-            return cls(None, host_bytes, ranks)
+            # Another kind of accelerator has memory of its own, or swap that grows, and so no limit that is known here.
+            swap_bytes = psutil.swap_memory().free if device.type == "cpu" else math.inf
+            return cls(None, host_bytes, ranks, swap_bytes=swap_bytes)
         is_hopper = GENERATIONS[HOPPER.kernels].runs_on(torch.cuda.get_device_capability(device))
         return cls(free_bytes(device), host_bytes, ranks, HOPPER if is_hopper else OTHER_CARDS)
 

@@ -25,7 +25,7 @@ def too_little_memory(job: Job, layouts: list[Layout]) -> str | None:
     if machine.gpu_bytes is None:
         (memory,), (layout,) = needs.values(), layouts
         ranks, each = machine.ranks_on_host, memory.peak + layout.streamed_bytes
-        if ranks * (each - memory.activations) <= machine.host_bytes:
+        if ranks * (each - memory.activations) <= machine.host_bytes + machine.swap_bytes:
             return None
         return (
             f"this run needs about {in_gb(ranks * each)} of the host's memory, and {in_gb(machine.host_bytes)} are "
@@ -36,9 +36,11 @@ def too_little_memory(job: Job, layouts: list[Layout]) -> str | None:
     if not fitting:
         layout = min(layouts, key=lambda layout: needs[layout].peak)
         memory, even = needs[layout], " even with its experts offloaded" if layout.streamed_bytes else ""
+        obstacle = job.models[0].obstacle if job.has_adapter else None
+        hindrance = f" Its experts cannot be offloaded, since {obstacle}." if obstacle else ""
         return (
             f"this run needs about {in_gib(memory.peak)} on each GPU{even} ({memory.describe()}), and "
-            f"{in_gib(machine.gpu_bytes)} are free. {_ways_out(job, layout, memory)}"
+            f"{in_gib(machine.gpu_bytes)} are free.{hindrance} {_ways_out(job, layout, memory)}"
         )
     if (least := host_bytes_of(job, fitting[0], job.lengths.longest_micro_batch)) <= machine.host_bytes:
         return None
