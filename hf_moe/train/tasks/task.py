@@ -53,14 +53,12 @@ class FrozenModel(NamedTuple):
     Attributes:
         role: What it is to the task, such as "teacher".
         config: Its config.
-        dtype: The dtype of its weights, or None for that of its checkpoint.
         expert_format: The format of its experts, if they are quantized as they load.
         can_be_offloaded: Whether the task loads it with `Setup.frozen_keep_gib`.
     """
 
     role: str
     config: PreTrainedConfig
-    dtype: Any = None
     expert_format: str | None = None
     can_be_offloaded: bool = False
 
