@@ -54,7 +54,8 @@ class Loader:
 
     def __init__(self, model: PreTrainedModel, state: dict[str, Tensor] | None, files: list[str], config: Any) -> None:
         self.model, self.quantizer, self._config = model, config.hf_quantizer, config
-        self._in_memory, self._files = dict(state or {}), {}
+        self._in_memory = dict(state or {})
+        self._files: dict[str, str] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         for path in files if state is None else ():
             if path.endswith(".safetensors"):

@@ -92,7 +92,7 @@ def load_moe(
         if peft_config is not None:
             from peft import get_peft_model  # PEFT is optional
 
-            model = get_peft_model(inner, peft_config, revision=revision)
+            model = get_peft_model(prepare_moe(inner), peft_config, revision=revision)
     if history := load_history(path, revision, **place):
         inner.log_history = history
     model = prepare_moe(model)
