@@ -8,11 +8,10 @@ from transformers.utils import GENERATION_CONFIG_NAME
 
 from hf_moe.kernels.formats import check_format
 from hf_moe.nn.parallel import Schedule
-from hf_moe.prepare import quantization
 from hf_moe.prepare.model import prepare_moe
 from hf_moe.prepare.offload.loading import Offloading
 from hf_moe.prepare.placement import Placement
-from hf_moe.prepare.quantization import ExpertQuantizationConfig, quantize_experts
+from hf_moe.prepare.quantization import ExpertQuantizationConfig, load_quantized, quantize_experts
 from hf_moe.prepare.sharding import OwnExperts
 from hf_moe.prepare.sites import require_moe
 from hf_moe.storage import loading
@@ -108,7 +107,7 @@ def load_packed(
     keep_gib: float = 0,
     **kwargs: Any,
 ) -> PreTrainedModel:
-    """Load an MoE with its experts quantized. Those that were published so keep every bit.
+    """Load an MoE with its experts quantized. Those published in MXFP4, NVFP4, INT4 or FP8 keep every bit.
 
     A checkpoint that lacks a weight, or whose tensors do not match its config, is refused.
 
@@ -122,9 +121,9 @@ def load_packed(
         **kwargs: Options for `from_pretrained`, such as `dtype` or `device_map`.
     """
     if (placement := _offloading(offload_experts, keep_gib, kwargs)) is None:
-        return quantization.load_packed(name_or_path, format, auto_class=auto_class, **kwargs)
+        return load_quantized(name_or_path, format, auto_class=auto_class, **kwargs)
     config = kwargs.get("config") or read_config(name_or_path, **kwargs)
-    model = _load_quantized(name_or_path, config, auto_class or loading.auto_class(config), format, placement, kwargs)
+    model = _load_and_place(name_or_path, config, auto_class or loading.auto_class(config), format, placement, kwargs)
     placement.after_loading(model)
     return placement.finish(model)
 
@@ -180,7 +179,7 @@ def load_checkpoint(
     require_moe(empty_model(config, auto, options["trust_remote_code"]), "load_moe")
     own_choice = options.get("quantization_config") is not None
     if stored_format(config) and not own_choice:
-        model = _load_quantized(locate(name), config, auto, format, placement, options)
+        model = _load_and_place(locate(name), config, auto, format, placement, options)
     else:
         if format and not own_choice:
             options["quantization_config"] = ExpertQuantizationConfig(format)
@@ -190,16 +189,16 @@ def load_checkpoint(
     return model
 
 
-def _load_quantized(
+def _load_and_place(
     name: Name, config: PreTrainedConfig, auto: Any, format: str | None, placement: Placement | None, options: Options
 ) -> PreTrainedModel:
     """Load the checkpoint with this `config` with its experts in `format`, or else in the one that they have."""
     if placement is None:
-        return quantization.load_packed(name, format, auto_class=auto, **options)
+        return load_quantized(name, format, auto_class=auto, **options)
     if format is None or stored_format(config) in (None, format):
-        return quantization.load_packed(name, format, auto_class=placement.placing(auto), **options)
+        return load_quantized(name, format, auto_class=placement.placing(auto), **options)
     check_format(format)
-    model = quantization.load_packed(name, auto_class=placement.placing(auto, new_format=format), **options)
+    model = load_quantized(name, auto_class=placement.placing(auto, new_format=format), **options)
     return quantize_experts(model, format)  # They were rounded as they came. This has the model record their format.
 
 

@@ -3,7 +3,7 @@
 from hf_moe.prepare.quantization.config import ExpertQuantizationConfig
 from hf_moe.prepare.quantization.dequantizing import dequantize_experts
 from hf_moe.prepare.quantization.modules import count_weights, quantized_bytes, quantized_format
-from hf_moe.prepare.quantization.opening import load_packed
+from hf_moe.prepare.quantization.opening import load_quantized
 from hf_moe.prepare.quantization.published import published_format
 from hf_moe.prepare.quantization.quantizing import quantize_experts
 from hf_moe.prepare.quantization.remote_code import without_quantization
@@ -14,7 +14,7 @@ __all__ = [
     "count_weights",
     "dequantize_experts",
     "guard_state_dicts",
-    "load_packed",
+    "load_quantized",
     "published_format",
     "quantize_experts",
     "quantized_bytes",

@@ -1,4 +1,4 @@
-"""`load_packed`, which opens any checkpoint with its experts quantized."""
+"""`load_quantized`, which opens any checkpoint with its experts quantized."""
 
 import copy
 import os
@@ -19,19 +19,12 @@ _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder
 _NOT_OVERRIDES = ("dtype", "torch_dtype", "quantization_config", "experts_implementation", *_HUB_OPTIONS)
 
 
-def load_packed(
+def load_quantized(
     name_or_path: str | os.PathLike[str], format: str | None = None, *, auto_class: Any = None, **kwargs: Any
 ) -> PreTrainedModel:
-    """Load an MoE with its experts quantized. Those published in MXFP4, NVFP4, INT4 or FP8 keep every bit.
+    """Load an MoE with its experts quantized, as `load_packed` does when it offloads nothing.
 
-    A checkpoint that lacks a weight, or whose tensors do not match its config, is refused.
-
-    Args:
-        name_or_path: A folder or a Hub id, as for `from_pretrained`.
-        format: One that `quantize_experts` takes. By default it is the checkpoint's own, which must have one.
-        auto_class: The class that loads the model. By default it is the one that saved the checkpoint, so that a
-            vision-language model keeps its vision tower.
-        **kwargs: Options for `from_pretrained`, such as `dtype` or `device_map`.
+    The arguments are the same. `auto_class` may be any class that has a `from_pretrained`.
     """
     config = copy.deepcopy(kwargs.pop("config", None))
     config = config or AutoConfig.from_pretrained(name_or_path, **{k: kwargs[k] for k in _HUB_OPTIONS if k in kwargs})
