@@ -1,6 +1,6 @@
 """How much of a pruned MoE's KL divergence the `heal` recipe removes, beside plain SFT on the same tokens.
 
-  python benchmarks/healing.py FOLDER_WITH_TEXTS OUTPUT_FOLDER [--tokens 16384] [--tasks distill sft]
+  python benchmarks/healing.py FOLDER_WITH_TEXTS OUTPUT_FOLDER [--tokens 40960] [--tasks distill sft]
 
 The model is pruned and measured on the rows of pruning.py. Both runs train the same adapter and routers, at the same
 rates, on the first tokens of the training text. All is in float32, and a CPU with 12 GiB is enough. A pruned model that
@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 import yaml
-from pruning import CALIBRATION_ROWS, GRANITE, TEST_ROWS, first_rows, load
+from pruning import CALIBRATION_ROWS, GRANITE, ROW_LENGTH, TEST_ROWS, first_rows, load
 from support.domains import read_domains
 from torch.nn import functional
 from transformers import AutoTokenizer
@@ -24,7 +24,6 @@ from hf_moe.train.recipes.presets import find
 from hf_moe.train.recipes.recipe import read_recipe
 from hf_moe.train.run import run_recipe
 
-TRAINING_ROW_LENGTH = 256
 DISTILLATION_KEYS = ("task", "teacher_model_name_or_path", "beta")
 
 
@@ -53,9 +52,9 @@ def train(task: str, output: Path, tokens: int) -> Any:
         "eval_dataset_name": output / "validation.txt",
         "output_dir": output / task,
         "dtype": "float32",
-        "row_length": TRAINING_ROW_LENGTH,
-        "max_steps": tokens // TRAINING_ROW_LENGTH,
-        "max_eval_samples": 2,
+        "row_length": ROW_LENGTH,
+        "max_steps": tokens // ROW_LENGTH,
+        "max_eval_samples": 1,
         "eval_strategy": "steps",
         "eval_steps": 0.25,
         "save_strategy": "no",
@@ -68,7 +67,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("output", type=Path)
-    parser.add_argument("--tokens", type=int, default=16_384)
+    parser.add_argument("--tokens", type=int, default=40_960)
     parser.add_argument("--tasks", nargs="+", choices=["distill", "sft"], default=["distill", "sft"])
     args = parser.parse_args()
 
@@ -90,6 +89,7 @@ def main() -> None:
         return f"| {name} | {kl:.3f} | {functional.nll_loss(predicted, test[:, 1:].flatten()):.3f} |"
 
     lines = ["| Model | KL | Loss |", "|---|---|---|", line("pruned", load(pruned))]
+    print(*lines, sep="\n", flush=True)
     for task in args.tasks:
         gc.collect()
         lines.append(line(f"after {task}", train(task, args.output, args.tokens)))

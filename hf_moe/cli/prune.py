@@ -54,7 +54,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(*spellings("dry_run"), action="store_true", help="write nothing; --keep may give several sizes")
     parser.add_argument("--check", action="append", default=[], metavar="DATA", help="measure on this data too")
     parser.add_argument(
-        "--criterion", help="how to rank experts: reconstruction (the default), reap, frequency, contribution or energy"
+        "--criterion",
+        help="how to rank experts: reconstruction (the default), layerwise, reap, frequency, contribution or energy",
     )
     for name, default, meaning in [
         ("max_tokens", 32_768, "calibrate on about this many tokens"),

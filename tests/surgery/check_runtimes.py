@@ -16,7 +16,7 @@ import pytest
 import requests
 import sentencepiece
 import torch
-from transformers import AutoTokenizer, LlamaTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaTokenizer
 
 from hf_moe import MoEConfig, convert_to_moe
 from hf_moe.cli import main
@@ -28,6 +28,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:normalize_top_k")
 
 TEXT, VOCABULARY, NEW_TOKENS = "Experts share the work.", 384, 24
 KNOWN = "HuggingFaceTB/SmolLM2-135M"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 ROPE = {"rope_type": "default", "rope_theta": 777.0}  # no release's default
 CASES = {
     **{
@@ -90,6 +91,14 @@ def serving(*command):
             server.terminate()
 
 
+def serving_in_llama_cpp(folder):
+    """Convert the model in `folder`, and serve it in float32."""
+    script, gguf = os.path.join(os.environ["LLAMA_CPP"], "convert_hf_to_gguf.py"), folder / "model.gguf"
+    subprocess.run([sys.executable, script, folder, "--outfile", gguf, "--outtype", "f32"], check=True)
+    exact = ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off", "--threads", "1"]
+    return serving("llama-server", "--model", gguf, "--ctx-size", "256", *exact)
+
+
 def test_transformers_4_gives_the_same_logits_and_tokens(exports, tmp_path):
     model, tokenizer = perturb(tiny_moe()), tiny_tokenizer()
     tokenizer.add_special_tokens({"extra_special_tokens": ["<turn>"]})
@@ -111,8 +120,6 @@ def test_transformers_4_gives_the_same_logits_and_tokens(exports, tmp_path):
 @pytest.mark.parametrize("name", CASES)
 def test_llama_cpp_gives_the_same_greedy_tokens(exports, name):
     model, folder = exports[name]
-    script, gguf = os.path.join(os.environ["LLAMA_CPP"], "convert_hf_to_gguf.py"), folder / "model.gguf"
-    subprocess.run([sys.executable, script, folder, "--outfile", gguf, "--outtype", "f32"], check=True)
     ids = random_ids(1, 8) + 3
     tokenizer = AutoTokenizer.from_pretrained(folder)
     texts = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
@@ -121,12 +128,27 @@ def test_llama_cpp_gives_the_same_greedy_tokens(exports, name):
     ours = model.generate(ids, do_sample=False, suppress_tokens=lone_bytes, **length)[0, 8:].tolist()
     assert len(set(ours)) > 3, "a model that repeats itself would prove little"
 
-    exact = ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off", "--threads", "1"]
-    with serving("llama-server", "--model", gguf, *exact) as url:
+    with serving_in_llama_cpp(folder) as url:
         request = {"prompt": ids[0].tolist(), "n_predict": NEW_TOKENS, "temperature": 0, "ignore_eos": True}
         request |= {"logit_bias": [[token, False] for token in lone_bytes], "return_tokens": True}
         answer = requests.post(f"{url}/completion", json=request).json()
     assert answer.get("tokens") == ours, answer
+
+
+def test_the_pruned_granite_answers_in_llama_cpp(tmp_path):
+    little = ["--row_length", "256", "--max_tokens", "1024", "--max_eval_tokens", "1", "--dtype", "float32"]
+    main(["prune", GRANITE, str(ROOT / "LICENSE"), str(folder := tmp_path / "pruned"), "--keep", "24", *little])
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What is a software licence?"}]
+    with serving_in_llama_cpp(folder) as url:
+        request = {"messages": messages, "max_tokens": NEW_TOKENS, "temperature": 0}
+        answer = requests.post(f"{url}/v1/chat/completions", json=request).json()["choices"][0]["message"]["content"]
+
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    ours = model.generate(**prompt, max_new_tokens=NEW_TOKENS, do_sample=False)[0, prompt["input_ids"].shape[1] :]
+    print(answer)
+    assert answer == tokenizer.decode(ours, skip_special_tokens=True) and "software" in answer.lower()
 
 
 def test_transformers_serve_answers(tmp_path):

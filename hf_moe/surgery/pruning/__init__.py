@@ -37,7 +37,8 @@ def prune_experts(
             that the `attention_mask` does not hide.
         keep: A number of experts, or a fraction of them such as 0.5.
         criterion: "reconstruction" drops one expert after another, each time the one whose loss changes the layer's
-            output least. "reap", "frequency", "contribution" and "energy" score each expert on its own.
+            output least, and spares the tokens that other layers have damaged. "layerwise" does the same for each layer
+            by itself. "reap", "frequency", "contribution" and "energy" score each expert on its own.
     """
     check_criterion(criterion)
     inner = check_shrinkable(model)

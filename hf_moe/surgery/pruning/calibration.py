@@ -45,6 +45,8 @@ class Sample(NamedTuple):
     """(S, C): the router's weights for the first k, and on the same scale those that it would give the others."""
     gram: Tensor
     """(S, C, C): the products of the candidates' outputs, which give the norm of any weighted sum of them."""
+    hidden_norms: Tensor
+    """(S, 1): the norm of each token's hidden state before the layer's block or after it, whichever is less."""
 
 
 @dataclass(frozen=True)
@@ -175,6 +177,7 @@ class _Recorder:
         self.site, self._reservoir = site, reservoir
         self._totals: Tensor | None = None
         self._samples: list[Sample] = []  # one for each call of the layer in a pass
+        self._in_block: list[tuple[tuple[Tensor, Tensor, Tensor], _Draw]] = []  # all but their `hidden_norms`
         self._preferences: Callable[[], tuple[Tensor, Tensor]]
         self._call: tuple[Tensor, ...]
         self._loan = ExitStack()  # Offloaded weights are fetched once for both calls of the experts.
@@ -192,6 +195,7 @@ class _Recorder:
             stack.enter_context(router.register_forward_pre_hook(self._before_router, with_kwargs=True))
         stack.enter_context(experts.register_forward_pre_hook(self._before_experts, with_kwargs=True))
         stack.enter_context(experts.register_forward_hook(self._after_experts))
+        stack.enter_context(self.site.block.register_forward_hook(self._after_block, with_kwargs=True))
 
     def record(self) -> LayerRecord:
         """Return what has been recorded."""
@@ -234,10 +238,18 @@ class _Recorder:
             if next_best.numel():
                 theirs = experts.forward(*_one_expert_each(x[rows], next_best)).unflatten(0, next_best.shape)
             candidates, gram = torch.cat([chosen[rows], next_best], dim=1), _gram(outputs[rows], theirs)
-            self._keep(Sample(candidates, _extend_weights(weights[rows], logits, candidates), gram), draw)
+            self._in_block.append(((candidates, _extend_weights(weights[rows], logits, candidates), gram), draw))
         self._loan.close()
         del self._call, self._preferences
         return (weights.to(outputs.dtype)[:, None] @ outputs)[:, 0]
+
+    def _after_block(self, _: nn.Module, args: tuple, kwargs: dict[str, Any], output: Tensor | tuple) -> None:
+        states = args[0] if args else kwargs["hidden_states"], output if isinstance(output, Tensor) else output[0]
+        for parts, draw in self._in_block:
+            rows = (each.to(draw.tokens.device).reshape(len(draw.is_real), -1)[draw.tokens] for each in states)
+            before, after = (torch.linalg.vector_norm(each, dim=1, keepdim=True, dtype=torch.float32) for each in rows)
+            self._keep(Sample(*parts, hidden_norms=before.minimum(after)), draw)
+        self._in_block.clear()
 
     def _keep(self, new: Sample, draw: _Draw) -> None:
         call = self._reservoir.calls[self.site.name]

@@ -1,5 +1,6 @@
 """Where a model is loaded for pruning: on one GPU, on several, or with its experts offloaded."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,11 +30,11 @@ def placement_options(
     """
     dtype = dtype or config.dtype or (torch.bfloat16 if expert_format else torch.float32)
     outline: Any = empty_model(config).requires_grad_(False).to(dtype)
-    layers = len(find_moe(outline))
-    plain = sum(weight.value.nbytes for weight in expert_weights(outline))
+    layers, shapes = len(find_moe(outline)), [weight.value.shape for weight in expert_weights(outline)]
+    plain = sum(map(math.prod, shapes)) * dtype.itemsize
     dense, experts = sum(weight.nbytes for weight in outline.parameters()) - plain, plain
     if expert_format:
-        experts = sum(quantized_bytes(weight.value.shape, expert_format) for weight in expert_weights(outline))
+        experts = sum(quantized_bytes(shape, expert_format) for shape in shapes)
 
     # One layer's experts exist twice, while they are dequantized or a size is tried.
     workspace = _activation_bytes(outline, BATCH_TOKENS) + plain // layers
@@ -46,7 +47,7 @@ def placement_options(
 
 
 def _activation_bytes(outline: Any, batch_tokens: int) -> int:
-    """Estimate the more of what calibration and the measurement of the cost hold beside the weights."""
+    """Estimate what calibration holds beside the weights, or what measuring the cost does if that is more."""
     sites, embeddings = find_moe(outline), outline.get_input_embeddings().weight
     (vocabulary, hidden), candidates = embeddings.shape, (sites[0].top_k or 1) + NEXT_BEST
     sample = len(sites) * SAMPLE_TOKENS * candidates * (8 + 4 + 4 * candidates)  # An id, a weight and a Gram row

@@ -1,5 +1,7 @@
 """Calibration and the criteria, against what the layer itself computes."""
 
+from contextlib import ExitStack
+
 import pytest
 import torch
 
@@ -35,7 +37,7 @@ def first_layer(model):
 def test_each_step_drops_the_expert_that_the_real_layer_misses_least(kind):
     model = MODELS[kind]()
     (site, x), records = first_layer(model), calibrate(model, BATCHES)
-    record, order = records[site.name], rank_experts(records, groups=1).orders[site.name]
+    record, order = records[site.name], rank_experts(records, 1, "layerwise").orders[site.name]
     original = site.module(x)
 
     def change(shrinkage, kept):
@@ -53,6 +55,37 @@ def test_each_step_drops_the_expert_that_the_real_layer_misses_least(kind):
         record.sample.gram[:, :4, :4] * record.sample.weights[:, None, :4] * record.sample.weights[:, :4, None]
     ).sum()
     assert output_error(record, kept) == pytest.approx((now / routed).sqrt().item(), rel=1e-3)
+
+
+@torch.no_grad()
+def test_by_default_the_layers_take_turns_and_spare_the_tokens_that_the_others_have_damaged():
+    model, ids = MODELS["sigmoid with a bias"](), torch.cat([batch["input_ids"] for batch in BATCHES])
+    sites, inputs, hidden_squares = find_moe(model), {}, {}
+
+    def note_block(block, args, output):
+        hidden_squares[block] = args[0].square().sum(-1).minimum(output.square().sum(-1))
+
+    with ExitStack() as hooks:
+        for site in sites:
+            hooks.enter_context(site.module.register_forward_pre_hook(lambda layer, args: inputs.update({layer: args})))
+            hooks.enter_context(site.block.register_forward_hook(note_block))
+        model(ids)
+
+    def damage(site, shrinkage, kept):
+        original = site.module(*inputs[site.module])
+        with shrinkage.tried(model, {site.name: sorted(kept)}):
+            return (site.module(*inputs[site.module]) - original).square().sum(-1) / hidden_squares[site.block]
+
+    records, so_far = calibrate(model, BATCHES), {}
+    orders = rank_experts(records, groups=1).orders
+    for count in range(EXPERTS, 6, -1):
+        smaller = Shrinkage(model, count - 1)
+        for site in sites:
+            kept, elsewhere = orders[site.name][:count], sum(so_far[other] for other in so_far if other is not site)
+            damages = torch.stack([damage(site, smaller, {*kept} - {expert}) for expert in kept])
+            assert (elsewhere + damages).square().sum((1, 2)).argmin() == count - 1
+            so_far[site] = damages[-1]
+    assert orders != rank_experts(records, 1, "layerwise").orders
 
 
 @torch.no_grad()
@@ -98,8 +131,9 @@ def test_the_sample_is_bounded_and_drawn_from_all_batches():
     assert all(30 <= count <= 70 for count in origins.bincount(minlength=4))
 
 
+@pytest.mark.parametrize("criterion", ["reconstruction", "layerwise"])
 @torch.no_grad()
-def test_an_expert_with_a_huge_output_for_one_token_stays_though_the_sample_missed_it():
+def test_an_expert_with_a_huge_output_for_one_token_stays_though_the_sample_missed_it(criterion):
     model = stock()
     site = find_moe(model)[0]
     common, rare = ({"input_ids": torch.full(shape, token)} for shape, token in (((8, 250), 1), ((1, 1), 2)))
@@ -108,7 +142,9 @@ def test_an_expert_with_a_huge_output_for_one_token_stays_though_the_sample_miss
     site.experts.down_proj[for_rare[0]] *= 1000
     records = calibrate(model, [common, rare], sample_tokens=20)
     assert for_rare[0] not in records[site.name].sample.candidates[:, :2]
-    assert rank_experts(records, groups=1).best(3)[site.name] == sorted([*used.nonzero()[:, 0].tolist(), for_rare[0]])
+    assert rank_experts(records, 1, criterion).best(3)[site.name] == sorted(
+        [*used.nonzero()[:, 0].tolist(), for_rare[0]]
+    )
 
 
 @pytest.mark.parametrize("name", slow_but(["qwen3_moe", "lfm2_moe"], "qwen3_moe"))

@@ -41,10 +41,11 @@ def test_an_offloaded_model_is_measured_and_pruned_as_a_resident_one_is(tmp_path
     on_host = offloaded_parameters(offloaded).values()
     assert {(len(weight), weight.is_cpu) for weight in on_host} == {(6, True)}
     assert device == "cpu" or all(weight.is_pinned() for weight in on_host)
-    ids, saved = random_ids(3, 20).to(device), load_moe(save(offloaded, tmp_path), device_map=device)
+    ids = random_ids(3, 20).to(device)
     with torch.no_grad():
         assert torch.equal(offloaded(ids).logits, resident(ids).logits)
-        assert torch.equal(saved(ids).logits, resident(ids).logits)
+    saved = load_moe(save(offloaded, tmp_path)).state_dict()
+    assert all(torch.equal(saved[key], tensor.cpu()) for key, tensor in resident.state_dict().items())
 
 
 def test_calibration_fetches_a_layer_once_for_each_batch_and_gives_it_back_after_an_error(monkeypatch):
@@ -86,9 +87,10 @@ def test_the_command_offloads_a_model_that_does_not_fit(tmp_path, monkeypatch, c
 @pytest.mark.gpu
 @pytest.mark.parametrize("format", [None, "nf4"])
 def test_a_gpu_records_and_ranks_as_the_cpu_does(format):
-    model = frozen(format, torch.bfloat16)
+    model, exact = frozen(format, torch.bfloat16), frozen(format)
+    exact.load_state_dict(model.state_dict())
     masked = [batch | {"attention_mask": (torch.arange(50) < 45).expand(4, -1)} for batch in BATCHES]
-    on_cpu = calibrate(copy.deepcopy(model).float(), masked, sample_tokens=300)
+    on_cpu = calibrate(exact, masked, sample_tokens=300)
     on_gpu = calibrate(model.cuda(), masked, sample_tokens=300)
     cpu_kept, gpu_kept = (rank_experts(records, groups=1).best(6) for records in (on_cpu, on_gpu))
     for layer, expected in on_cpu.items():  # In bfloat16 a few tokens choose other experts.

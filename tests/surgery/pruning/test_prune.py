@@ -213,7 +213,7 @@ def test_prune_experts_names_what_is_wrong_and_changes_nothing():
     }.items():
         with pytest.raises((ValueError, TypeError), match=message):
             prune_experts(model, *arguments)
-    with pytest.raises(ValueError, match="criterion='best' is unknown. Use one of reconstruction, reap"):
+    with pytest.raises(ValueError, match="criterion='best' is unknown. Use one of reconstruction, layerwise, reap"):
         prune_experts(model, BATCHES, 6, criterion="best")
     assert torch.equal(logits(model), before)
     with pytest.raises(ValueError, match="has an adapter. Merge it"):
