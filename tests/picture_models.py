@@ -5,6 +5,7 @@ import random
 from importlib import resources
 from pathlib import Path
 
+import pytest
 from PIL import Image
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
@@ -62,6 +63,8 @@ def template(name):
 def save_model(family, folder="moe", **text_fields):
     """Save a model as its family is published, with a tokenizer and a processor, and return it."""
     is_gemma = family == "gemma4"
+    if is_gemma:  # Under the lowest release of Transformers this needs torchvision.
+        pytest.importorskip("transformers.models.gemma4.processing_gemma4")
     named = _GEMMA_TOKENS if is_gemma else _QWEN_TOKENS
     backend = tiny_tokenizer().backend_tokenizer
     backend.add_special_tokens([*named.values(), *_TURN_TOKENS])
@@ -88,8 +91,9 @@ def save_model(family, folder="moe", **text_fields):
         setattr(model.config, f"{name}_id", tokenizer.convert_tokens_to_ids(token))
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    file, settings = ("processor", _GEMMA_PROCESSOR) if is_gemma else ("preprocessor", _QWEN_PROCESSOR)
-    Path(folder, f"{file}_config.json").write_text(json.dumps(settings))
+    of_qwen = {"preprocessor": _QWEN_PROCESSOR, "video_preprocessor": {"video_processor_type": "Qwen3VLVideoProcessor"}}
+    for file, settings in ({"processor": _GEMMA_PROCESSOR} if is_gemma else of_qwen).items():
+        Path(folder, f"{file}_config.json").write_text(json.dumps(settings))
     return model
 
 

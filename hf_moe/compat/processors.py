@@ -1,14 +1,15 @@
 """Building a model's processor for pictures alone. This holds for Transformers 5.17 to 5.27.
 
 `AutoProcessor` loads a processor's parts for videos and sounds too, and fails without torchvision, which those for
-pictures do not need.
+pictures do not need. In 5.17 so does `AutoImageProcessor`, unless it is imported from its own module.
 """
 
 import inspect
 from typing import Any
 
-from transformers import AutoImageProcessor, PreTrainedConfig, PreTrainedTokenizerBase, ProcessorMixin
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase, ProcessorMixin
 from transformers.image_processing_base import ImageProcessingMixin
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING, processor_class_from_name
 
 

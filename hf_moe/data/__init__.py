@@ -13,6 +13,6 @@ A report calls `sources.read_texts`. This module imports neither, since `hf-moe 
 wait for `datasets`.
 
 The steps, in order: `sources` finds the splits, `files` reads their rows, `columns` makes each a record of `records`,
-`chats` renders those that are chats, `tokens` labels them, `packing` lays them out in rows and `prepare` stores these.
+`chats` renders those that are chats, `tokens` labels them, `packing` lays them out in rows and `rows` stores these.
 `formats` has the columns and the rows of each task, and `pictures` all that a vision-language model needs besides.
 """

@@ -1,34 +1,25 @@
 """Make the training rows and the held-out rows of a run, and note what the run should know about them."""
 
 import dataclasses
-import hashlib
 import itertools
-import json
 import logging
 import math
-import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from logging.handlers import BufferingHandler
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import datasets
 import numpy as np
 import torch
-from datasets.exceptions import DatasetGenerationError
-from datasets.fingerprint import Hasher
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 from hf_moe.data.chats.template import PLAIN_CHAT_TEMPLATE
 from hf_moe.data.formats.base import Encoding, RowFormat
-from hf_moe.data.packing import Row, collate, count_learned, is_packed, keep_apart
+from hf_moe.data.packing import Row, collate, count_learned, keep_apart
 from hf_moe.data.pictures.batches import STORED_PICTURES, Collator, PictureCollator, stored_pictures
-from hf_moe.data.pictures.opening import stamp_of
 from hf_moe.data.pictures.vision import Vision
-from hf_moe.data.records import AnyRecord, Chat, Document, pictures_in, texts_in
+from hf_moe.data.rows import Facts, digest_of, holding_warnings, make_rows, store_rows
 from hf_moe.data.settings import DataSettings, row_length
 from hf_moe.data.sources import Source, UnexpectedPicture, open_splits, pick_split
 from hf_moe.data.tokens import IGNORED
@@ -153,27 +144,6 @@ class Data:
         return _prompt_and_answer(next(iter(self.format.sequences(row).values())))
 
 
-@dataclass
-class _Facts:
-    """What is noted of a source while its rows are made."""
-
-    rows: int = 0
-    tokens: int = 0
-    learned_tokens: int = 0
-    digest: str = ""
-    largest_id: int = 0
-    longest_row: int = 0
-    longest_sequence: int = 0
-    pictures: int = 0
-    picture_files: list[str] = field(default_factory=list)
-    picture_stamp: str = ""
-    has_chats: bool = False
-    has_prompts: bool = False
-    has_packed_rows: bool = False
-    end_ids: list[int] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-
-
 def open_sources(settings: DataSettings, format: RowFormat = _LABELLED_TEXT) -> tuple[Source, Source | None]:
     """Return the source that `settings` name to train on, and the one to evaluate on if there is a separate one."""
     columns = format.columns(
@@ -235,10 +205,8 @@ def evaluation_data(
     evaluate on.
     """
     train, held_out = open_sources(settings)
-    encoding = Encoding(tokenizer, settings, max_length)
-    return _with_any_pictures(
-        partial(_evaluation_data, most_rows=most_rows), [held_out or train], encoding, load_processor
-    )
+    make = partial(_evaluation_data, most_rows=most_rows)
+    return _with_any_pictures(make, [held_out or train], Encoding(tokenizer, settings, max_length), load_processor)
 
 
 def _with_any_pictures(
@@ -251,7 +219,7 @@ def _with_any_pictures(
     settings, tokenizer = encoding.settings, encoding.tokenizer
     warnings: list[str] = []
     try:
-        with _holding_warnings(warnings):
+        with holding_warnings(warnings):
             data = make(*sources, encoding)
     except UnexpectedPicture as found:
         if load_processor is None:
@@ -280,15 +248,11 @@ def _with_any_pictures(
 
 
 def _training_data(train: Source, held_out: Source | None, encoding: Encoding, seed: int, format: RowFormat) -> Data:
-    tokenizer, settings, max_length, vision = (
-        encoding.tokenizer,
-        encoding.settings,
-        encoding.max_length,
-        encoding.vision,
-    )
-    rows = partial(_rows, format, encoding)  # not a closure: loader workers may be spawned
+    tokenizer, settings, vision = encoding.tokenizer, encoding.settings, encoding.vision
+    max_length = encoding.max_length
+    rows = partial(make_rows, format, encoding)  # not a closure: loader workers may be spawned
     length, features = row_length(settings, max_length), _features(format, vision)
-    most, facts, held_out_facts = settings.max_eval_samples, _Facts(), _Facts()
+    most, facts, held_out_facts = settings.max_eval_samples, Facts(), Facts()
 
     def require(found: int, needed: int, source: Source) -> None:
         if found < needed:
@@ -313,7 +277,7 @@ def _training_data(train: Source, held_out: Source | None, encoding: Encoding, s
     else:
         key = train.version, tokenizer, max_length, length, settings.max_length, settings.packing, repr(format)
         sizes = vision and (vision.version, settings.max_image_pixels)
-        dataset, facts = _store(partial(rows, train), features, (key, sizes), max(_WRITTEN_AT_ONCE // length, 1))
+        dataset, facts = store_rows(partial(rows, train), features, (key, sizes), max(_WRITTEN_AT_ONCE // length, 1))
         count = share_of(facts.rows)
         order = np.random.default_rng(0).permutation(facts.rows) if count else range(facts.rows)
         taken = list(dataset.select(order[:count], keep_in_memory=True))
@@ -331,7 +295,7 @@ def _training_data(train: Source, held_out: Source | None, encoding: Encoding, s
         train=dataset,
         held_out=datasets.Dataset.from_list(evaluation if held_out else taken, features),
         counts=counts,
-        fingerprint=_digest([facts.digest, unread, held_out_facts.digest, has_chats and tokenizer.chat_template]),
+        fingerprint=digest_of([facts.digest, unread, held_out_facts.digest, has_chats and tokenizer.chat_template]),
         format=format,
         picture_count=counts and facts.pictures - taken_pictures,
         **_summary(encoding, facts, held_out_facts),
@@ -339,8 +303,8 @@ def _training_data(train: Source, held_out: Source | None, encoding: Encoding, s
 
 
 def _evaluation_data(source: Source, encoding: Encoding, most_rows: int | None) -> Data:
-    facts = _Facts()
-    rows = list(_rows(_LABELLED_TEXT, encoding, source, stop=most_rows, facts=facts))
+    facts = Facts()
+    rows = list(make_rows(_LABELLED_TEXT, encoding, source, stop=most_rows, facts=facts))
     if not rows:
         raise ValueError(f"{source.name} gives no row with something to learn. If prompts fill max_length, raise that.")
     if facts.has_chats:
@@ -354,7 +318,7 @@ def _features(format: RowFormat, vision: Vision | None) -> datasets.Features:
     return datasets.Features({**format.features, **({} if vision is None else {"pictures": STORED_PICTURES})})
 
 
-def _summary(encoding: Encoding, *sources: _Facts) -> dict[str, Any]:
+def _summary(encoding: Encoding, *sources: Facts) -> dict[str, Any]:
     """Return the fields of `Data` that training and evaluation fill alike. The first of the `sources` is trained on."""
     highest = ("largest_id", "longest_row", "longest_sequence")
     return {name: max(getattr(facts, name) for facts in sources) for name in highest} | {
@@ -371,94 +335,10 @@ def _ensure_template(tokenizer: PreTrainedTokenizerBase) -> None:
         tokenizer.chat_template = PLAIN_CHAT_TEMPLATE
 
 
-def _what_is_packed(settings: DataSettings, *sources: _Facts) -> Literal["examples", "documents"] | None:
+def _what_is_packed(settings: DataSettings, *sources: Facts) -> Literal["examples", "documents"] | None:
     if not any(facts.has_packed_rows for facts in sources):
         return None
     return "examples" if settings.packing and any(facts.has_prompts for facts in sources) else "documents"
-
-
-def _rows(
-    format: RowFormat,
-    encoding: Encoding,
-    source: Source,
-    start: int = 0,
-    stop: int | None = None,
-    facts: _Facts | None = None,
-) -> Iterator[Row]:
-    encoding, facts = dataclasses.replace(encoding), facts or _Facts()  # Each reading has a template of its own.
-    rows = format.rows(_noted(source, facts), encoding)
-    for row in itertools.islice(rows, start, stop):
-        facts.rows += 1
-        facts.pictures += len(row.get("pictures", ()))
-        sequences = format.sequences(row).values()
-        lengths = [len(sequence["input_ids"]) for sequence in sequences]
-        facts.longest_row = max(facts.longest_row, sum(lengths))
-        facts.longest_sequence = max(facts.longest_sequence, *lengths)
-        for sequence in sequences:
-            facts.tokens += len(sequence["input_ids"])
-            facts.learned_tokens += count_learned(sequence)
-            facts.largest_id = max(facts.largest_id, *sequence["input_ids"])
-            facts.has_packed_rows |= "position_ids" in sequence and is_packed(sequence)
-        yield row if encoding.vision is None else {"pictures": []} | row
-    facts.end_ids = sorted(encoding.template.end_ids)
-
-
-def _noted(records: Iterable[AnyRecord], facts: _Facts) -> Iterator[AnyRecord]:
-    # The records are hashed and not their tokens, since many templates write today's date.
-    for record in records:
-        facts.has_chats |= isinstance(texts_in(record)[0], Chat)
-        facts.has_prompts |= not isinstance(record, Document)
-        sources = (picture.source for picture in pictures_in(texts_in(record)[0]))
-        facts.picture_files += (source for source in sources if isinstance(source, str))
-        facts.digest = _digest([facts.digest, *(value for key, value in vars(record).items() if key != "where")])
-        yield record
-
-
-def _digest(values: list[Any]) -> str:
-    return hashlib.sha256(json.dumps(values, default=str).encode()).hexdigest()[:32]
-
-
-def _store(
-    rows: Callable[..., Iterator[Row]], features: datasets.Features, key: tuple, batch: int
-) -> tuple[datasets.Dataset, _Facts]:
-    """Write the rows to the `datasets` cache, `batch` at a time and once for all ranks and runs, and map them back.
-
-    One more row at the end holds the facts, so that a run that finds the cache gives the same figures and warnings.
-    """
-
-    def with_facts() -> Iterator[dict[str, Any]]:
-        facts = _Facts()
-        with _holding_warnings(facts.warnings):
-            yield from (row | {"facts": None} for row in rows(facts=facts))
-        facts.picture_stamp = stamp_of(facts.picture_files)
-        yield dict.fromkeys(features) | {"facts": json.dumps(asdict(facts))}
-
-    code = sorted(file.read_bytes() for file in Path(__file__).parent.rglob("*.py"))
-    stored = datasets.Features(features | {"facts": datasets.Value("string")})
-    fingerprint = Hasher.hash((key, code))
-    try:
-        dataset = datasets.Dataset.from_generator(with_facts, stored, fingerprint=fingerprint, writer_batch_size=batch)
-    except DatasetGenerationError as error:
-        raise error.__cause__ or error from None
-    facts = _Facts(**json.loads(dataset[-1]["facts"]))
-    # Which pictures the rows depend on is known only now, and any of them may have changed since they were stored.
-    if (stamp := stamp_of(facts.picture_files)) != facts.picture_stamp:
-        return _store(rows, features, (key, stamp), batch)
-    for warning in facts.warnings:
-        logger.warning(warning)
-    return dataset.remove_columns("facts"), facts
-
-
-@contextmanager
-def _holding_warnings(warnings: list[str]) -> Iterator[None]:
-    package, handler = logging.getLogger(__package__), BufferingHandler(sys.maxsize)
-    before = package.handlers, package.propagate
-    package.handlers, package.propagate = [handler], False
-    try:
-        yield
-    finally:
-        package.handlers, package.propagate = before
-        warnings += (record.getMessage() for record in handler.buffer)
 
 
 def _prompt_and_answer(row: Row) -> tuple[list[int], list[int]]:

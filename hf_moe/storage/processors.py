@@ -54,6 +54,10 @@ def load_processor(
     try:
         processor = processor_for_pictures(os.path.expanduser(name), revision, config, copy.deepcopy(tokenizer))
     except Exception as error:  # processors raise whatever their constructors do
+        if isinstance(error, ImportError) and "torchvision" in f"{error} {error.__cause__}".lower():
+            raise ValueError(
+                f"the processor of {name} needs torchvision. Install it, or upgrade Transformers."
+            ) from error
         cause = " ".join(repr(error).split())
         raise ValueError(f"the processor of {name} cannot be opened: {cause:.300}.") from error
     if getattr(processor, "image_token", None) is None:

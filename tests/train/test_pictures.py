@@ -339,6 +339,9 @@ def test_a_dry_run_shows_the_pictures_tokens_and_what_cannot_apply_is_refused(ca
     ]:
         with pytest.raises(SystemExit, match=message):
             train(task, **settings)
+    missing = mock.patch("hf_moe.storage.processors.processor_for_pictures", side_effect=ImportError("torchvision"))
+    with missing, pytest.raises(SystemExit, match="line 1: .* needs torchvision. Install it"):
+        train("sft")
     Path("moe/preprocessor_config.json").unlink()
     train("sft", "--dry_run", **text)  # Text needs no processor.
     with pytest.raises(SystemExit, match="moe has no processor"):

@@ -5,7 +5,7 @@ import csv
 import json
 import shutil
 import threading
-from functools import partial
+from functools import cache, partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
@@ -40,10 +40,14 @@ SHOWN = f"{ASKED}⟦red<|im_end|>⟧\n"
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("models")
-    for family in FAMILIES:
-        save_model(family, folder / family)
-    return {family: (folder / family, processor_of(folder / family)) for family in FAMILIES}
+    """Gives the folder of a family's model, and its processor."""
+
+    @cache
+    def saved(family):
+        save_model(family, folder := tmp_path_factory.mktemp(family))
+        return folder, processor_of(folder)
+
+    return saved
 
 
 @pytest.fixture
@@ -56,7 +60,7 @@ def read(models, tmp_path, monkeypatch):
     def read(*rows, name="data/rows.jsonl", family="qwen3_vl_moe", format=None, chat_template=None, **settings):
         if rows:
             write_rows(Path(name), *rows)
-        (folder, processor), format = models[family], format or RowFormat()
+        (folder, processor), format = models(family), format or RowFormat()
         tokenizer = AutoTokenizer.from_pretrained(folder)
         tokenizer.chat_template = chat_template or tokenizer.chat_template
         settings = DataSettings(name, eval_dataset_name=name, **settings)
@@ -93,7 +97,7 @@ def test_a_batch_is_the_processors_own_with_labels_on_the_answers(read, models, 
     data = read(*({"messages": chat} for chat in chats), family=family)
     batch = data.with_pictures(collate)(list(data.train))
 
-    processor = models[family][1]
+    processor = models(family)[1]
     red, blue = Image.open("data/red.png"), Image.open("data/blue.jpg")
     texts = processor.apply_chat_template(chats)
     expected = processor(images=[[red, blue], [], [blue, red]], text=texts, padding=True, return_tensors="pt")
@@ -109,7 +113,7 @@ def test_a_batch_is_the_processors_own_with_labels_on_the_answers(read, models, 
 @pytest.mark.parametrize("family", slow_but(FAMILIES, "gemma4"))
 def test_among_ranks_a_batch_of_text_runs_the_tower_and_learns_the_same(read, models, family, monkeypatch):
     data = read(GOOD, {"messages": [user("Hello"), answer("Hi")]}, {"messages": [user("So?"), RED]}, family=family)
-    model, rows = AutoModelForImageTextToText.from_pretrained(models[family][0]), list(data.train)[1:]
+    model, rows = AutoModelForImageTextToText.from_pretrained(models(family)[0]), list(data.train)[1:]
     expected = loss_and_gradients(model, data.with_pictures(collate)(rows))
     unused = [weight for weight in model.parameters() if weight.grad is None]
 
