@@ -26,10 +26,13 @@ def check(case, dtype):
     assert torch.equal(y, case.forward())
 
 
-@pytest.mark.parametrize(("tokens", "kernel"), [(8, "few_tokens"), (70, "batched_tokens"), (200, "sm90_up")])
-def test_the_rows_for_an_expert_choose_the_kernel(tokens, kernel):
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "kernel"),
+    [(8, 128, "few_tokens"), (8, 2048, "batched_tokens"), (70, 128, "batched_tokens"), (200, 128, "sm90_up")],
+)
+def test_the_rows_for_an_expert_and_the_width_choose_the_kernel(tokens, hidden, kernel):
     with dry_run("sm90") as gpu, torch.no_grad():
-        make("cpu", BF16, **BATCH | {"tokens": tokens}).quantize("nf4").forward()
+        make("cpu", BF16, **BATCH | {"tokens": tokens}, hidden=hidden, inner=64).quantize("nf4").forward()
     assert f"hf_moe_{kernel}" in [source.name for source in gpu.loaded]
 
 

@@ -11,6 +11,7 @@ from hf_moe.kernels.runtime.driver import Geometry
 from hf_moe.kernels.runtime.launch import Buffer, Launches, Making, ceil_div, instance, launch
 
 _THREADS, _WARPS, _WEIGHT_ROWS_OF_A_WARP = 128, 4, 32
+_RESIDENT_WARPS = 2048
 _MOST_ROWS_FOR_AN_EXPERT = 12
 """On average. A warp takes 16 rows at once, and reads the weights again for any more."""
 
@@ -18,6 +19,11 @@ _MOST_ROWS_FOR_AN_EXPERT = 12
 def suits(tokens: int, k: int, num_experts: int) -> bool:
     """Return whether the kernel will seldom have to read an expert twice."""
     return tokens * k <= _MOST_ROWS_FOR_AN_EXPERT * num_experts
+
+
+def fills_the_gpu(assignments: int, num_experts: int, hidden: int) -> bool:
+    """Return whether the down-projection has work for every warp that a large GPU holds, though none splits a sum."""
+    return min(assignments, num_experts) * hidden >= _RESIDENT_WARPS * _WEIGHT_ROWS_OF_A_WARP
 
 
 def forward(settings: Settings, operands: Operands, out: Buffer) -> Launches:

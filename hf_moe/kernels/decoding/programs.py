@@ -54,7 +54,8 @@ def hf_moe_rotate(
     TURNED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    columns, dtype = tl.arange(0, BLOCK), out.dtype.element_ty
+    columns = tl.arange(0, BLOCK)
+    dtype = out.dtype.element_ty  # Triton cannot compile a tuple that holds a dtype
     row, angles = tl.program_id(0) * WIDTH, tl.program_id(0) // heads * angle_stride + columns
     turns = columns < TURNED
     own = tl.load(x + row + columns, columns < WIDTH).to(tl.float32)

@@ -1,5 +1,6 @@
 """The experts for tokens that need no gradient and are few for each expert, as in generation."""
 
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -29,14 +30,22 @@ def experts(settings: Settings, operands: Operands) -> Run:
     x, index, weights, up, down = operands
     x, index, weights = x.contiguous(), index.contiguous(), weights.float().contiguous()
     examples = Operands(x, index, weights, _readable(up), _readable(down))
-    kernel = few_tokens if few_tokens.suits(len(x), settings.top_k, down.num_experts) else batched_tokens
-    routine = Routine(x.device, kernel.forward, (settings, examples), [x.new_empty(x.shape)])
+    routine = Routine(x.device, _kernel(operands).forward, (settings, examples), [x.new_empty(x.shape)])
 
     def run(tensors: Flat, _: Refetches) -> Tensor:
         (y,) = routine(present(tensors))
         return y
 
     return run
+
+
+def _kernel(operands: Operands) -> ModuleType:
+    """Where both kernels suit, the one for batches decodes quantized weights faster, given enough of them."""
+    (tokens, top_k), hidden, down = operands.index.shape, operands.x.shape[1], operands.down
+    if not few_tokens.suits(tokens, top_k, down.num_experts):
+        return batched_tokens
+    decodes_faster = down.format is not None and batched_tokens.fills_the_gpu(tokens * top_k, down.num_experts, hidden)
+    return batched_tokens if decodes_faster else few_tokens
 
 
 def _by_rows(weight: StackedWeight) -> bool:

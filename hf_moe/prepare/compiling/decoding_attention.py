@@ -30,6 +30,17 @@ def attending_by_groups(config: PreTrainedConfig) -> Iterator[None]:
         name_attention_implementation(config, "sdpa")
 
 
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """Keep PyTorch from choosing cuDNN's attention, which takes seconds to start and 50 ms for each new length."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(was_enabled and not torch.backends.cuda.mem_efficient_sdp_enabled())
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+
+
 def with_additive_masks(inputs: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
     """Return a step's `inputs` with 0 and -inf in its boolean masks. PyTorch would convert them in every layer."""
 

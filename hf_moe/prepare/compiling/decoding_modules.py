@@ -27,14 +27,14 @@ _ROTARY_FUNCTION = "apply_rotary_pos_emb"
 Forward = Callable[..., Any]
 
 
-def fused_forwards(model: nn.Module, tokens: int) -> dict[nn.Module, Forward]:
-    """Return a quicker `forward` for each module of `model` that has one, in steps of so many `tokens`."""
+def fused_forwards(model: nn.Module) -> dict[nn.Module, Forward]:
+    """Return a quicker `forward` for each module of `model` that has one."""
     found: dict[nn.Module, Forward] = {}
     forms: dict[str, NormForm | None] = {}
     for module in model.modules():
         if "forward" in vars(module):  # accelerate's hooks and the Hub's kernels have put their own there.
             continue
-        if forward := _fused_norm(module, forms) or _fused_adapter(module, tokens) or _with_fused_rotation(module):
+        if forward := _fused_norm(module, forms) or _fused_adapter(module) or _with_fused_rotation(module):
             found[module] = forward
     return found
 
@@ -69,7 +69,7 @@ def _normalise(norm: Any, eps: float, form: NormForm, x: Tensor) -> Tensor:
     return type(norm).forward(norm, x)
 
 
-def _fused_adapter(module: Any, tokens: int) -> Forward | None:
+def _fused_adapter(module: Any) -> Forward | None:
     """Return a stand-in if `module` is PEFT's linear layer, with one plain LoRA adapter at work."""
     if (type(module).__module__, type(module).__name__) != ("peft.tuners.lora.layer", "Linear"):
         return None
@@ -79,14 +79,16 @@ def _fused_adapter(module: Any, tokens: int) -> Forward | None:
     factors = a, _ = module.lora_A[active[0]], module.lora_B[active[0]]
     if not all(type(f) is nn.Linear and f.bias is None and f.weight.dtype in FLOATS for f in factors):
         return None
-    is_small = a.out_features <= MOST_RANK and tokens * a.out_features <= MOST_TOKENS_TIMES_RANK
-    return partial(_adapt, module, active[0]) if is_small and not any(map(has_hooks, factors)) else None
+    return (
+        partial(_adapt, module, active[0]) if a.out_features <= MOST_RANK and not any(map(has_hooks, factors)) else None
+    )
 
 
 def _adapt(layer: Any, name: str, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if args or kwargs:  # such as the names of each row's adapter
-        return type(layer).forward(layer, x, *args, **kwargs)
     a, b, dropout = layer.lora_A[name].weight, layer.lora_B[name].weight, layer.lora_dropout[name]
+    # Latent attention projects its whole cache in every step, so the tokens may be far more than the rows.
+    if args or kwargs or x.shape[:-1].numel() * len(a) > MOST_TOKENS_TIMES_RANK:
+        return type(layer).forward(layer, x, *args, **kwargs)
     y, drops = layer.base_layer(x), dropout.training and not isinstance(dropout, nn.Identity)
     return decoding.add_low_rank(y, dropout(x.to(a.dtype)) if drops else x, a, b, layer.scaling[name])
 

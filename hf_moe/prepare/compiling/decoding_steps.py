@@ -14,7 +14,11 @@ from transformers import DynamicCache, PreTrainedModel
 from hf_moe.compat.compiler import flatten, unflatten
 from hf_moe.compat.models import attention_implementation
 from hf_moe.compat.trainer import replaced
-from hf_moe.prepare.compiling.decoding_attention import attending_by_groups, with_additive_masks
+from hf_moe.prepare.compiling.decoding_attention import (
+    attending_by_groups,
+    with_additive_masks,
+    without_cudnn_attention,
+)
 from hf_moe.prepare.compiling.decoding_cache import GrowingCache
 from hf_moe.prepare.compiling.decoding_modules import fused_forwards
 from hf_moe.prepare.compiling.graphs import Slots, capture, layout, side_stream, watch_for_waits
@@ -27,7 +31,7 @@ MOST_KEPT_SHARE = 0.25
 
 
 class Steps:
-    """Takes the steps of so many `rows`. For each capacity of the cache, one is rehearsed and the next is captured.
+    """Takes the steps after the prompt. For each capacity of the cache, one is rehearsed and the next is captured.
 
     Attributes:
         cache: The cache of the latest call of `generate`, unless it has been freed.
@@ -36,11 +40,11 @@ class Steps:
         has_plain_attention: Whether the model computes a row alike in any batch, with Transformers' default attention.
     """
 
-    def __init__(self, model: PreTrainedModel, rows: int) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         self.cache: Any = None
         self.graphs: dict[tuple, _StepGraph | None] = {}
         self.has_plain_attention = unpadding_obstacle(model) is None
-        self._device, self._forwards = model.device, fused_forwards(model, rows)
+        self._device, self._forwards = model.device, fused_forwards(model)
         self._cached_tokens = self._budget = 0
         self._can_be_captured = model.device.type == "cuda"
         self._may_be_in_the_way = False
@@ -82,6 +86,7 @@ class Steps:
     def _step(self, model: PreTrainedModel, inputs: dict[str, Any]) -> Any:
         config = model.config.get_text_config()
         with ExitStack() as stack:
+            stack.enter_context(without_cudnn_attention())
             for module, forward in self._forwards.items():
                 stack.enter_context(replaced(module, "forward", forward))
             if self.has_plain_attention and attention_implementation(config) == "sdpa":

@@ -13,6 +13,7 @@ from transformers.generation.configuration_utils import GenerationMode
 from hf_moe.compat.decoding import PREFILL, has_virtual_tokens, own_tensors, takes_adapters_by_row
 from hf_moe.compat.models import PREPARE_CACHE, USES_COMPILED_CALL
 from hf_moe.nn.projections import owner_of
+from hf_moe.prepare.compiling.decoding_attention import without_cudnn_attention
 from hf_moe.prepare.compiling.decoding_cache import can_replace
 from hf_moe.prepare.compiling.decoding_prompts import prefill_distinct
 from hf_moe.prepare.compiling.decoding_steps import Steps
@@ -84,11 +85,10 @@ class _Decoder:
         cache: Any = inputs.get(key := _cache_key(inputs) or "")
         self._serves_this_call = is_ours_to_choose and _suits(model, config, mode) and can_replace(cache)
         if self._serves_this_call:
-            rows = batch * config.num_return_sequences
-            facts = rows, _fingerprint(model)
+            facts = batch * config.num_return_sequences, _fingerprint(model)
             if self.steps is None or facts != self._fixed_facts:
                 self.steps = None  # This frees the old cache before the new one is made.
-                self._fixed_facts, self.steps = facts, Steps(model, rows)
+                self._fixed_facts, self.steps = facts, Steps(model)
             inputs[key] = self.steps.start(cache, _prompt_length(config, inputs, most_tokens), most_tokens + 1)
         return result
 
@@ -98,9 +98,12 @@ class _Decoder:
         def stock(ids: Tensor, inputs: dict[str, Any]) -> Any:
             return getattr(type(model), PREFILL)(model, ids, config, inputs, **options)
 
-        if self._serves_this_call and self.steps is not None and self.steps.has_plain_attention:
-            return prefill_distinct(stock, ids, inputs, follower_of(model))
-        return stock(ids, inputs)
+        if not self._serves_this_call or self.steps is None:
+            return stock(ids, inputs)
+        with without_cudnn_attention():
+            if self.steps.has_plain_attention:
+                return prefill_distinct(stock, ids, inputs, follower_of(model))
+            return stock(ids, inputs)
 
     def uses_compiled_call(self, *args: Any) -> bool:
         model: Any = self._model()

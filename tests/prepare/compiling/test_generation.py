@@ -98,7 +98,7 @@ def test_fused_modules_round_as_the_stock_ones_do(name, monkeypatch):
             weight.detach().normal_()
     ids, used = torch.tensor([[5], [9]]), set()
     inputs = {"input_ids": ids, "position_ids": ids, "use_cache": False}
-    expected, forwards = model(**inputs).logits, decoding_modules.fused_forwards(model, len(ids))
+    expected, forwards = model(**inputs).logits, decoding_modules.fused_forwards(model)
     for module, forward in forwards.items():
         module.forward = forward
     model(**inputs)  # This one tries the rotary function.
@@ -122,7 +122,7 @@ def test_a_norm_that_computes_something_else_is_left_alone():
             return x / (x.float().square().mean(-1, keepdim=True).sqrt() + self.eps).to(x.dtype) * self.weight
 
     usual, other = torch.nn.RMSNorm(64, 1e-6), OutsideRMSNorm(64, 1e-6)
-    assert list(decoding_modules.fused_forwards(torch.nn.Sequential(usual, other), 1)) == [usual]
+    assert list(decoding_modules.fused_forwards(torch.nn.Sequential(usual, other))) == [usual]
 
 
 @pytest.mark.parametrize("rows", [[0], [0, 1] * 4], ids=["read in place", "streamed"])
