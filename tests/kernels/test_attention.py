@@ -101,7 +101,9 @@ def test_the_kernels_match_the_softmax_in_tritons_interpreter():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("head_bytes", [128, 256, 512, 1024])
-@pytest.mark.parametrize(("capability", "shared_kib", "dtype"), [(90, 227, "bf16"), (86, 99, "bf16"), (86, 99, "fp32")])
+@pytest.mark.parametrize(
+    ("capability", "shared_kib", "dtype"), [(90, 227, "bf16"), (80, 163, "bf16"), (86, 99, "bf16"), (86, 99, "fp32")]
+)
 def test_the_tiles_fit_the_shared_memory(capability, shared_kib, dtype, head_bytes):
     import triton
     from triton.backends.compiler import GPUTarget

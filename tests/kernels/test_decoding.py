@@ -46,6 +46,20 @@ def test_the_kernels_match_their_references_in_tritons_interpreter():
     subprocess.run([sys.executable, "-m", __name__], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 86, 120])
+def test_the_kernels_compile_and_fit_the_shared_memory(capability):
+    from hf_moe.kernels.decoding import programs
+    from tests.kernels.triton_compiling import compiling_for
+
+    x, angles = torch.zeros(1, 8192, dtype=torch.bfloat16), torch.zeros(1, 1, 256, dtype=torch.bfloat16)
+    with compiling_for(capability):
+        programs.rms_norm(x, x[0], 1e-6, NormForm(0.0, True))
+        programs.rotate(x.view(1, 32, 1, 256), angles, angles)
+        for rank in (4, 32):
+            programs.add_low_rank(x, x, torch.zeros(rank, 8192), torch.zeros(8192, rank), 1.0)
+
+
 if __name__ == "__main__":
     check_programs("cpu", torch.float32)
     check_programs("cpu", torch.float16)

@@ -119,7 +119,7 @@ def test_the_kernels_compute_their_definitions_in_tritons_interpreter():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", ["86", "90", "100"])
+@pytest.mark.parametrize("capability", ["80", "86", "90", "100"])
 def test_the_kernels_compile_and_fit_the_shared_memory(capability):
     subprocess.run([*WITHOUT_GPU, capability], check=True)
 

@@ -10,15 +10,11 @@ from unittest.mock import patch
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
 from hf_moe.kernels.mixers import convolution, recurrence
 from hf_moe.kernels.mixers.triton import verification
 from tests.kernels.mixers import cases
-
-SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
-"""The shared memory that a program may have, by compute capability."""
+from tests.kernels.triton_compiling import compiling_for
 
 
 def interpret():
@@ -49,32 +45,10 @@ def launch_every_kernel():
     convolution.causal_conv_step(**inputs, silu=True, state=torch.zeros(1, 8192, 4, dtype=torch.bfloat16))
 
 
-def compile_for(capability, report=print):
-    def compile_instead(kernel, *args, grid, warmup, **kwargs):
-        values = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
-        options = {name: value for name, value in kwargs.items() if name not in kernel.arg_names}
-        signature, constants, aligned = {}, {}, {}
-        for index, parameter in enumerate(kernel.params):
-            name, value = parameter.name, values[parameter.name]
-            if parameter.is_constexpr or value is None:
-                signature[name], constants[name] = "constexpr", value
-            elif isinstance(value, torch.Tensor):
-                signature[name] = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int32: "*i32"}[value.dtype]
-                aligned[index,] = [["tt.divisibility", 16]]
-            else:
-                signature[name] = "i32"
-        source = ASTSource(kernel, signature, constants, aligned)
-        compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options)
-        report(compiled)
-        assert compiled.metadata.shared <= 1024 * SHARED_KIB[capability]
-
-    with patch.object(triton.JITFunction, "run", compile_instead), patch.object(verification, "verify"):
-        launch_every_kernel()
-
-
 if __name__ == "__main__":
     convolution.runs_on_triton = recurrence.runs_on_triton = lambda _: True
     if triton.knobs.runtime.interpret:
         interpret()
     for capability in sys.argv[1:]:
-        compile_for(int(capability), lambda kernel: print(kernel.name, kernel.metadata.shared, "bytes shared"))
+        with compiling_for(int(capability)), patch.object(verification, "verify"):
+            launch_every_kernel()
