@@ -98,7 +98,7 @@ def _find(name: str, folder: Path | None) -> Path:
     paths = [Path(folder or "", spelling).absolute() for spelling in spellings]
     if found := next(filter(os.path.isfile, paths), None):
         return found
-    raise ValueError(f"is missing: there is no file {paths[0]!s:.300}. Mend its path, or remove it.")
+    raise ValueError(f"is missing: there is no file {str(paths[0])!r:.300}. Mend its path, or remove it.")
 
 
 def _fetch(url: str, is_allowed: bool) -> bytes:
