@@ -24,7 +24,7 @@ def _added_classifier(config_class: Any) -> type[PreTrainedModel] | None:
     if not is_stock or config_class.model_type in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES:
         return None
     language_model: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(config_class, None)
-    if getattr(language_model, "config_class", None) is not config_class or "text_config" in config_class.sub_configs:
+    if "text_config" in config_class.sub_configs or getattr(language_model, "config_class", None) is not config_class:
         return None
     if not any(name.endswith("Experts") for name in vars(sys.modules[language_model.__module__])):
         return None
