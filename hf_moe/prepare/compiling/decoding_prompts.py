@@ -16,9 +16,9 @@ Prefill = Callable[[Tensor, dict[str, Any]], Any]
 
 def prefill_distinct(prefill: Prefill, ids: Tensor, inputs: dict[str, Any], follower: RoutingFollower | None) -> Any:
     """Return `prefill(ids, inputs)`, and fill the `GrowingCache` among the inputs, from the distinct rows alone."""
+    if not all(_is_plain(value, ids) for value in inputs.values()):
+        return prefill(ids, inputs)
     tensors = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
-    if any(value.shape != ids.shape or value.is_floating_point() for value in tensors.values()):
-        return prefill(ids, inputs)  # such as embeddings or a picture
     firsts, origins = _distinct_rows(torch.cat([ids, *(value.to(ids) for value in tensors.values())], 1))
     if len(firsts) == len(ids):
         return prefill(ids, inputs)
@@ -36,6 +36,13 @@ def prefill_distinct(prefill: Prefill, ids: Tensor, inputs: dict[str, Any], foll
     if follower is not None:
         follower.deliver(segments[0]._replace(experts=segments[0].experts[origins]))
     return output
+
+
+def _is_plain(value: object, ids: Tensor) -> bool:
+    """Return whether an input is the same for all rows, or an integer for each token. A picture is neither."""
+    if isinstance(value, Tensor):
+        return value.shape == ids.shape and not value.is_floating_point()
+    return isinstance(value, int | float | str | GrowingCache | None) or (isinstance(value, dict) and not value)
 
 
 def _distinct_rows(rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -153,13 +153,8 @@ class RoutingReplayMixin:
     @torch.no_grad()
     def _log_differing_choices(self, model: nn.Module, inputs: dict[str, Any], routes: Sequence[Tensor]) -> None:
         # In evaluation mode the pass draws no random numbers, moves no balance bias and costs no compilation.
-        modes = {module: module.training for module in self.model.modules()}
-        try:
-            with record_routing(self.model.eval()) as free:
-                model(**inputs, use_cache=False)
-        finally:
-            for module, is_training in modes.items():
-                module.training = is_training
+        with _in_evaluation_mode(self.model), record_routing(self.model) as free:
+            model(**inputs, use_cache=False)
         counts = torch.zeros(2, device=self.accelerator.device)
         for route, own, mask in zip(routes, free.experts, inputs["attention_mask"], strict=True):
             replayed, own = route.to(own.device), own[mask.bool().to(own.device)][: len(route)]
@@ -167,6 +162,19 @@ class RoutingReplayMixin:
             counts += torch.stack([differs.sum(), (replayed >= 0).sum()]).to(counts)
         differing, total = self.accelerator.reduce(counts, "sum").tolist()
         self._metrics["train" if self.model.training else "eval"][DIFFERING_CHOICES].append(differing / max(total, 1))
+
+
+@contextmanager
+def _in_evaluation_mode(model: nn.Module) -> Iterator[None]:
+    """Switch off the modules that are training, for a `with` block. `eval` and `train` would take far longer."""
+    training = [vars(module) for module in model.modules() if module.training]
+    for attributes in training:
+        attributes["training"] = False
+    try:
+        yield
+    finally:
+        for attributes in training:
+            attributes["training"] = True
 
 
 def _first_rows(inputs: dict[str, Any], rows: slice) -> dict[str, Any]:

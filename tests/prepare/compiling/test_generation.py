@@ -9,6 +9,7 @@ from peft import PrefixTuningConfig, PromptTuningConfig, get_peft_model
 from hf_moe import offload_experts, prepare_moe, quantize_experts, record_routing
 from hf_moe.kernels import decoding
 from hf_moe.prepare.compiling import decoding_cache, decoding_modules, decoding_steps, generation
+from hf_moe.prepare.compiling.decoding_prompts import prefill_distinct
 from tests.helpers import slow_but
 from tests.prepare.experts.models import adapt, build, shake
 from tests.stock_models import tiny_stock
@@ -76,6 +77,12 @@ def test_a_prompt_that_several_rows_continue_is_run_once(device, name):
             results.append((tokens(model, rows=[1, 0, 0, 1, 0]), routing.experts))
     assert rows[:2] == [2, 5]
     assert all(torch.equal(ours, theirs) for result in results for ours, theirs in zip(result, results[2], strict=True))
+
+
+@pytest.mark.parametrize("pictures", [torch.rand(2, 3), {"image": torch.rand(2, 3)}, [torch.rand(3)] * 2])
+def test_rows_with_one_text_and_pictures_of_their_own_are_all_run(pictures):
+    ids = torch.ones((2, 3), dtype=torch.long)
+    assert prefill_distinct(lambda ids, _: len(ids), ids, {"pictures": pictures}, None) == 2
 
 
 def test_a_cache_that_is_in_the_way_of_training_is_freed_and_made_anew(device, monkeypatch):
