@@ -38,8 +38,8 @@ class FewerWalks(Trainer):
             return super().training_step(model, inputs, num_items_in_batch)
 
     def floating_point_ops(self, inputs: dict[str, Any]) -> int:
-        """Return the Trainer's own estimate, without counting the parameters again."""
-        return inputs["input_ids"].numel() * self._operations_for_a_token
+        """Return the Trainer's own estimate, without counting the parameters again. GRPO's rows have no ids."""
+        return inputs["input_ids"].numel() * self._operations_for_a_token if "input_ids" in inputs else 0
 
     @cached_property
     def _operations_for_a_token(self) -> int:

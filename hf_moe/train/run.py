@@ -109,9 +109,7 @@ def build_trainer(plan: Plan) -> SafeRun:
     callbacks = [LoadBalancingCallback()]
     if plan.run.router_learning_rate is not None:
         callbacks.append(RouterLearningRate(plan.run.router_learning_rate))
-    mixins: list[type] = [AttachesItself, task.joined_passes or JoinedPasses, Throughput, SafeRun]
-    if not generates:  # it reads each batch's `input_ids`
-        mixins.append(FewerWalks)
+    mixins: list[type] = [AttachesItself, task.joined_passes or JoinedPasses, Throughput, SafeRun, FewerWalks]
     trainer_class = type("RunTrainer", (*mixins, task.trainer), {})
     with keeping_adapters(model) if plan.sharding else nullcontext():
         return trainer_class(
