@@ -60,7 +60,7 @@ class PrunedSize:
 
     experts: int
     parameters: int
-    output_errors: list[float]  # By layer: the norm of the change in the routed experts' output, over that output's.
+    output_errors: list[float]  # By layer: the change in a token's routed output over that output, in norm, on average.
 
 
 @dataclass(frozen=True)

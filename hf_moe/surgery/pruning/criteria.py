@@ -49,7 +49,7 @@ def rank_experts(records: Mapping[str, LayerRecord], groups: int, criterion: str
 
 
 def output_error(record: LayerRecord, kept: list[int]) -> float:
-    """Return the norm of the change in a layer's output if only the `kept` experts stay, over that output's norm."""
+    """Return by what share of its norm a layer's output changes if only the `kept` experts stay, for the mean token."""
     is_kept = torch.zeros_like(record.tokens, dtype=torch.bool)
     is_kept[kept] = True
     return Reconstruction(record).relative_error(is_kept)
@@ -75,8 +75,12 @@ class Reconstruction:
         self._triangle = torch.ones_like(self._gram[0]).triu()
 
     def relative_error(self, is_kept: Tensor) -> float:
-        """Return the norm of the change with the experts `is_kept` (E,), over the norm of the original output."""
-        return (self._squared_errors(is_kept).sum() / self._original_square.sum().clamp(min=1e-30)).sqrt().item()
+        """Return the norm of a token's change with the experts `is_kept` (E,) over that of its output, on average.
+
+        A ratio of sums would describe only the few tokens whose outputs are huge.
+        """
+        ratios = self._squared_errors(is_kept) / self._original_square
+        return ratios.where(self._original_square > 0, 0).sqrt().mean().item()
 
     def costs(self, is_kept: Tensor) -> Tensor:
         """Return, for each of the experts `is_kept` (E,), how much the error would grow if it were dropped too."""

@@ -51,10 +51,10 @@ def test_each_step_drops_the_expert_that_the_real_layer_misses_least(kind):
         costs = Reconstruction(record).costs(torch.isin(torch.arange(EXPERTS), torch.tensor(kept)))
         assert relative_error(costs[kept], growth) < 1e-3
         assert growth.argmin() == count - 1
-    routed = (
-        record.sample.gram[:, :4, :4] * record.sample.weights[:, None, :4] * record.sample.weights[:, :4, None]
-    ).sum()
-    assert output_error(record, kept) == pytest.approx((now / routed).sqrt().item(), rel=1e-3)
+    weights = record.sample.weights[:, :4]
+    routed = torch.einsum("si,sij,sj->s", weights, record.sample.gram[:, :4, :4], weights).sqrt()
+    changes = change(Shrinkage(model, count), kept).flatten(0, 1).norm(dim=1)
+    assert output_error(record, kept) == pytest.approx((changes / routed).mean().item(), abs=1e-3)
 
 
 @torch.no_grad()
