@@ -9,10 +9,14 @@ import torch
 from torch import Tensor
 
 from hf_moe.compat.autograd import saved_tensors_are_hooked
+from hf_moe.compat.cuda import use_expandable_segments
 from hf_moe.prepare.memory import GIB, free_bytes
 
 PAGE_BYTES = 2**23
 """Inputs wait in pages of this one size, so that torch's pinned allocator reuses them for passes of any length."""
+LONG_PASS_TOKENS = 32768
+"""In a pass of so many tokens, single tensors take a large share of a small card, and copying one takes no time beside
+a block's products. So no input is brought back early, and the allocator is told to leave no gaps between them."""
 
 
 def reserved_bytes(input_bytes: int, layer_bytes: int) -> int:
@@ -44,13 +48,15 @@ class BlockInputs:
         """Inside, what autograd saves of `hidden` may go to the host. A user's own hooks take precedence."""
         if self._still_to_send is None:
             self._still_to_send = 0 if saved_tensors_are_hooked() else self._blocks - self._room_for(hidden)
+            if self._still_to_send > 0 and hidden.is_cuda and _is_long(hidden):
+                use_expandable_segments()
+                torch.cuda.empty_cache()
         self._still_to_send -= 1
         if self._still_to_send < 0 or not hidden.is_contiguous():
             yield
             return
 
-        before = self._latest
-        self._latest = waiting = _WaitingInput(hidden, before)
+        self._latest = waiting = _WaitingInput(hidden, before=None if _is_long(hidden) else self._latest)
         # Autograd keeps both hooks until the backward pass, so neither may refer to `hidden` or to this object.
         with torch.autograd.graph.saved_tensors_hooks(_packing(id(hidden), waiting), _unpack):
             yield
@@ -115,6 +121,10 @@ class _WaitingInput:
             for target, source in zip(targets, sources, strict=True):
                 target.copy_(source, non_blocking=True)
         self._copied.record(side)
+
+
+def _is_long(hidden: Tensor) -> bool:
+    return hidden.shape[:-1].numel() >= LONG_PASS_TOKENS
 
 
 def _packing(identity: int, waiting: _WaitingInput) -> Callable[[Tensor], Any]:

@@ -52,6 +52,7 @@ def offload_experts(model: Model, keep_gib: float = 0) -> Model:
         convert_through(experts, _convert_on_host)
     for site in sites:
         site.module.to(device)
+    torch.cuda.empty_cache()  # Later weights would otherwise be scattered over the memory that the experts have left.
 
     inner: Any = base_model_of(model)
     hide_from_ddp(model if inner is None else inner, offloaded_parameters)

@@ -83,6 +83,8 @@ class _Unpadder:
 
     def __init__(self, decoder: PreTrainedModel) -> None:
         self._has_sinks = any(hasattr(module, "sinks") for module in attention_modules(decoder))
+        windows = (vars(module).get("sliding_window") for module in attention_modules(decoder))
+        self._shortest_window = min(filter(None, windows), default=math.inf)
         self.reader = Reader()
         self.last = LastRow()
         self._undo = ExitStack()
@@ -127,8 +129,7 @@ class _Unpadder:
         tokens: Any = inputs.get("input_ids") if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
         mask, positions, examples = (inputs.get(name) for name in ("attention_mask", "position_ids", "seq_idx"))
         describes_examples = any(value is not None for value in (mask, positions, examples))
-        # Transformers computes attention with sinks eagerly, which on a GPU is far slower than ours.
-        needs_our_attention = self._has_sinks and tokens is not None and tokens.is_cuda
+        needs_our_attention = tokens is not None and tokens.is_cuda and self._attends_slowly(backbone, tokens)
         if not (describes_examples or needs_our_attention) or not self._is_plain_call(backbone, inputs, tokens):
             return None
 
@@ -152,6 +153,12 @@ class _Unpadder:
             return None
         round_up = partial(blocks.row_length, width=backbone.config.get_text_config().hidden_size) if rounds else int
         return lay_out(is_real, opens, round_up, tokens.device)
+
+    def _attends_slowly(self, backbone: Any, tokens: Tensor) -> bool:
+        """Return whether Transformers would attend eagerly, as with sinks, or to all pairs under a window's mask."""
+        if self._has_sinks or tokens.ndim < 2 or tokens.shape[1] <= self._shortest_window:
+            return self._has_sinks
+        return torch.is_autocast_enabled("cuda") or backbone.dtype.itemsize == 2  # Ours is fast on tensor cores alone.
 
     def _is_plain_call(self, backbone: Any, inputs: Mapping[str, Any], tokens: Tensor | None) -> bool:
         """Return whether a call has only inputs that `Row.take` can map, and asks for no cache or attention weights."""

@@ -214,6 +214,17 @@ def test_many_pieces_are_recomputed_one_at_a_time(compile, monkeypatch):
     assert order[-8:] == ["up", "down_gradient"] * 4 and not counters["graph_break"]
 
 
+def test_a_long_pass_that_is_short_of_memory_gives_the_same_and_compacts_the_allocator(
+    device, short_of_memory, monkeypatch
+):
+    calls = []
+    monkeypatch.setattr(block_inputs, "LONG_PASS_TOKENS", 48)
+    monkeypatch.setattr(block_inputs, "use_expandable_segments", lambda: calls.append(True))
+    offloaded, plain = pair(device, checkpointing="default")
+    assert are_equal(step(offloaded, 23), step(plain, 23)) and not calls
+    assert are_equal(step(offloaded, 24), step(plain, 24)) and len(calls) == (device == "cuda")
+
+
 def _step_under_ddp(device):
     offloaded, plain = pair(device, layers=3)
     ours, theirs = (torch.nn.parallel.DistributedDataParallel(model) for model in (offloaded, plain))

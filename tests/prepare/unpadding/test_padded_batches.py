@@ -202,3 +202,15 @@ def test_a_copy_drops_its_padding_too_and_a_chosen_attention_does_not():
             assert_same(loss_and_gradients(other, batch), loss_and_gradients(model, batch))
         assert shapes == [(1, 28), (3, LENGTH)]
     assert "'eager', and not the default 'sdpa'" in unpadding_obstacle(other)
+
+
+@pytest.mark.parametrize(
+    ("length", "mixed", "is_a_row"), [(LENGTH, True, True), (3, True, False), (LENGTH, False, False)]
+)
+def test_on_a_gpu_a_16_bit_batch_longer_than_its_window_takes_our_attention(device, length, mixed, is_a_row):
+    plain = stock_model("gemma4_text").to(device)
+    model, ids = prepare_moe(copy.deepcopy(plain)), random_ids(3, length).to(device)
+    with embedded_shapes(model) as shapes, torch.autocast(device, torch.bfloat16, enabled=mixed):
+        loss, expected = (one(input_ids=ids, labels=ids).loss for one in (model, plain))
+    assert shapes[0] == ((1, 3 * length) if is_a_row and device == "cuda" else (3, length))
+    assert relative_error(loss, expected) < 0.02
