@@ -13,6 +13,7 @@ from transformers import PreTrainedConfig, TrainingArguments
 from hf_moe.data.prepare import Data, open_sources, prepare
 from hf_moe.data.settings import DataSettings, longest_example
 from hf_moe.kernels.triton_support import triton_obstacle
+from hf_moe.prepare.unpadding import picture_obstacle
 from hf_moe.storage import loading
 from hf_moe.storage.hub import check_access, check_base_is_shared, check_dense_is_shared
 from hf_moe.surgery.converted.trained import pin_dense
@@ -160,6 +161,8 @@ def plan_execution(
         work += blocks * rollouts.tokens / DECODING_STEPS_IN_A_PASS
     updates = _count_updates(arguments, sample.row_count, rows_per_step)
     compile = choose_compile(recipe.model.compile, arguments, on_gpu, updates, work)
+    if compile.on and recipe.model.compile == "auto" and sample.has_pictures and picture_obstacle(model.outline):
+        compile = Choice(False, "since its pictures would cost several compilations (--compile turns it on)")
     job = describe_job(recipe, model, arguments, sample, machine, compile.on)
     return Execution(compile, fit(job, passes, recipe.model.offload_experts, saved_tokens))
 

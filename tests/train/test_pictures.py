@@ -20,6 +20,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText, set_seed
 import hf_moe
 from hf_moe.cli import main
 from hf_moe.prepare.compiling import blocks, generation
+from hf_moe.train import plan
 from tests.helpers import perturb, slow_but
 from tests.picture_models import COLOURS, FAMILIES, QUESTION, asking, paint, processor_of, save_model, write_chats
 from tests.prepare.experts.models import adapt
@@ -321,6 +322,14 @@ def test_a_dense_model_is_converted_and_learns_from_pictures():
     AutoModelForImageTextToText.from_config(dense).save_pretrained("moe")
     train("sft", "--train_vision_tower", num_experts=4, max_steps=80, **LEARNING | {"learning_rate": 3e-3})
     assert named_colours("out") == list(COLOURS)
+
+
+@pytest.mark.parametrize(("family", "state"), [(QWEN, "on"), ("gemma4", "off")])
+def test_only_pictures_that_share_a_row_are_compiled_unasked(family, state, monkeypatch, capsys):
+    furnish(family=family)
+    monkeypatch.setattr(plan, "choose_compile", lambda *_: plan.Choice(True, "since the run is long"))
+    train("sft", "--dry_run")
+    assert f"Compile     {state}, since" in capsys.readouterr().out
 
 
 def test_a_dry_run_shows_the_pictures_tokens_and_what_cannot_apply_is_refused(capsys):
