@@ -158,7 +158,8 @@ def earlier_adapter():
     return PeftModel.from_pretrained(plain_model(), "earlier", is_trainable=True)
 
 
-@pytest.mark.parametrize("family", slow_but(FAMILIES, QWEN))
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
 def test_three_updates_of_dpo_are_trls(family):
     rows = furnish("dpo", family, text_rows=())
     save_adapter()
