@@ -104,6 +104,11 @@ def test_a_smaller_card_streams_more_and_still_takes_an_update_in_one_pass():
             assert len(kept_layers([LAYER] * 48, keep_gib)) == 48 - streamed(fit)[0]
 
 
+def test_long_passes_leave_the_card_to_the_experts_and_send_their_inputs_to_the_host():
+    fit = fitted(22, rows=[(2048,)])
+    assert fit.passes.most_tokens >= 16384 and 0 < streamed(fit)[0] <= 14
+
+
 def test_the_recipe_may_offload_all_or_nothing():
     assert fitted(80, offload_experts=True).keep_gib(TRAINED) == 0
     resident = fitted(23, offload_experts=False)

@@ -7,6 +7,7 @@ costs the host's time and the link's again.
 
 from statistics import fmean
 
+from hf_moe.prepare.compiling.blocks import MOST_GRAPHED_TOKENS
 from hf_moe.train.fitting.job import Job
 from hf_moe.train.fitting.layout import Layout, Placement
 from hf_moe.train.fitting.memory import input_bytes_on_host
@@ -37,7 +38,8 @@ def seconds_of_an_update(job: Job, layout: Layout, most_tokens: int) -> float:
 
     seconds = (1 + job.runs_without_adapter) * sweep(trained, launching) + sweep(trained, launching, work=2)
     seconds += sum(sweep(placement, _LAUNCHING_EAGERLY) for placement in frozen)
-    seconds += _moving_inputs(job, layout, max(most_tokens, job.lengths.longest_micro_batch))
+    if tokens <= MOST_GRAPHED_TOKENS:  # A longer pass is bound by the GPU, and hides these copies behind its work.
+        seconds += _moving_inputs(job, layout, max(most_tokens, job.lengths.longest_micro_batch))
     return passes * seconds + _streaming_in_rollouts(job, trained)
 
 

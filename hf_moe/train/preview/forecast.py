@@ -120,8 +120,10 @@ def _name(recipe: Recipe, way: ModelPlan) -> str:
 
 
 def _table(fits: dict[str, Fit]) -> str:
-    headings = (*Memory._fields, "peak", "on the host")
-    lines = [f"{'GiB on each GPU':18}" + "".join(f"{heading:>13}" for heading in headings)]
+    job, headings = next(iter(fits.values())).job, (*Memory._fields, "peak", "on the host")
+    checkpointing = f"{'with' if job.is_checkpointed else 'without'} gradient_checkpointing"
+    lines = [f"With per_device_train_batch_size={job.batch_size}, and {checkpointing}:"]
+    lines += [f"{'GiB on each GPU':18}" + "".join(f"{heading:>13}" for heading in headings)]
     for name, fit in fits.items():
         sizes = (*(memory := fit.memory), memory.peak, fit.layout.streamed_bytes)
         cells = "".join(f"{size / GIB:13.1f}" for size in sizes)
