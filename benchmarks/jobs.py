@@ -1,8 +1,9 @@
 """Time whole jobs as a user starts them, on one GPU: real chats of uneven length, and random weights of real size.
 
-The job "recipe" is `hf-moe train` on the shipped recipe of the model's name. "sft", "dpo" and "grpo" are TRL's trainers
-with its default settings on plain PEFT, and with a "+" after `prepare_moe(compile=True)`. An update has 8 chats of one
-to eight of GSM8K's problems, about 420 tokens each. GRPO's takes 8 prompts with 8 completions of 128 tokens.
+The job "recipe" is `hf-moe train` on the shipped recipe of the model's name, and "recipe-dpo" and "recipe-grpo" add
+that `--task`. "sft", "dpo" and "grpo" are TRL's trainers with its default settings on plain PEFT, and with a "+" after
+`prepare_moe(compile=True)`. An update has 8 chats of one to eight of GSM8K's problems, about 420 tokens each. GRPO's
+takes 8 prompts with 8 completions of 128 tokens.
 
 The speed counts real tokens, never padding, over all updates but the first two. The start is the time to the end of the
 second update, so it holds loading and compiling. Each process begins with empty caches.
@@ -35,6 +36,9 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerF
 from hf_moe import cli, prepare_moe
 
 CHATS_IN_AN_UPDATE, UNTIMED_UPDATES, COMPLETIONS, COMPLETION_LENGTH = 8, 2, 8, 128
+GRPO_SETTINGS = {"num_generations": COMPLETIONS, "max_completion_length": COMPLETION_LENGTH}
+GRPO_SETTINGS |= {"per_device_train_batch_size": CHATS_IN_AN_UPDATE, "gradient_accumulation_steps": COMPLETIONS}
+JOBS = ["recipe", "recipe-dpo", "recipe-grpo", "sft", "sft+", "dpo", "dpo+", "grpo", "grpo+"]
 FORMATS = {"qwen3-30b": "nf4", "gpt-oss-20b": "mxfp4"}
 SMOLLM2 = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49152}
 SMOLLM2 |= {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}
@@ -62,38 +66,51 @@ def draw_chats(problems: list[dict[str, str]], count: int) -> list[Chat]:
     return [[{"role": role, "content": p[key]} for p in sample for role, key in fields.items()] for sample in samples]
 
 
-def recipe_job(name: str, chats: list[Chat], tokenizer: Any, folder: Path) -> Callable[[], object]:
+def random_reward(completions: list[Chat], **_: object) -> list[float]:
+    return [random.random() for _ in completions]
+
+
+def task_of(job: str) -> str:
+    return next((task for task in ("dpo", "grpo") if task in job), "sft")
+
+
+def rows_of(task: str, chats: list[Chat]) -> list[dict[str, Chat]]:
+    if task == "dpo":
+        pairs = zip(chats, [*chats[1:], chats[0]], strict=True)
+        return [{"prompt": chat[:-1], "chosen": chat[-1:], "rejected": other[-1:]} for chat, other in pairs]
+    return [{"prompt": chat[:1]} if task == "grpo" else {"messages": chat} for chat in chats]
+
+
+def recipe_job(job: str, name: str, chats: list[Chat], tokenizer: Any, folder: Path) -> Callable[[], object]:
     """Write the base model and the data, and return the command that trains on them."""
-    dense = name not in FORMATS
+    task, dense = task_of(job), name not in FORMATS
     model = AutoModelForCausalLM.from_config(LlamaConfig(**SMOLLM2)) if dense else build(name, FORMATS[name])
     for part in (model, tokenizer):
         part.save_pretrained(folder / "base")
-    for split, rows in {"train": chats, "test": chats[:2]}.items():
-        (folder / f"{split}.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in rows))
+    rows = rows_of(task, chats)
+    for split, part in {"train": rows, "test": rows[:2]}.items():
+        (folder / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in part))
     paths = {"model_name_or_path": "base", "dataset_name": "train.jsonl", "eval_dataset_name": "test.jsonl"}
-    flags = [f"--{key}={folder / path}" for key, path in (paths | {"output_dir": "out"}).items()]
-    return lambda: cli.main(["train", name, *flags, "--max_steps=2000"])
+    settings: dict[str, object] = {key: folder / path for key, path in (paths | {"output_dir": "out"}).items()}
+    settings |= {"task": task, "max_steps": 2000}
+    if task == "grpo":
+        settings |= GRPO_SETTINGS | {"reward_funcs": "jobs.random_reward"}
+    return lambda: cli.main(["train", name, *(f"--{key}={value}" for key, value in settings.items())])
 
 
 def trl_job(job: str, name: str, rank: int, chats: list[Chat], tokenizer: Any, folder: Path) -> Callable[[], object]:
     """Build the model and TRL's trainer for it, and return that trainer's `train`."""
-    task, model = job.rstrip("+"), adapt(build(name, None), rank)
+    task, model = task_of(job), adapt(build(name, None), rank)
     settings = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "logging_steps": 1000}
-    settings["per_device_train_batch_size"] = CHATS_IN_AN_UPDATE
-    options: dict[str, Any] = {"processing_class": tokenizer}
+    options: dict[str, Any] = {"processing_class": tokenizer, "train_dataset": Dataset.from_list(rows_of(task, chats))}
     if task == "grpo":
-        rows: list[dict[str, Chat]] = [{"prompt": chat[:1]} for chat in chats]
-        settings |= {"num_generations": COMPLETIONS, "gradient_accumulation_steps": COMPLETIONS}
-        settings["max_completion_length"] = COMPLETION_LENGTH
-        options["reward_funcs"] = lambda completions, **_: [random.random() for _ in completions]
+        settings |= GRPO_SETTINGS
+        options["reward_funcs"] = random_reward
     else:
-        pairs = zip(chats, [*chats[1:], chats[0]], strict=True)
-        preferences = [{"prompt": chat[:-1], "chosen": chat[-1:], "rejected": other[-1:]} for chat, other in pairs]
-        rows = preferences if task == "dpo" else [{"messages": chat} for chat in chats]
-        settings["max_length"] = 2048
+        settings |= {"per_device_train_batch_size": CHATS_IN_AN_UPDATE, "max_length": 2048}
     model = prepare_moe(model, compile=True) if job.endswith("+") else model
     config, trainer = (getattr(trl, task.upper() + kind) for kind in ("Config", "Trainer"))
-    return trainer(model=model, args=config(folder, **settings), train_dataset=Dataset.from_list(rows), **options).train
+    return trainer(model=model, args=config(folder, **settings), **options).train
 
 
 def time_updates(run: Callable[[], object], updates: int) -> list[float]:
@@ -116,10 +133,10 @@ def measure(job: str, args: argparse.Namespace, problems: list[dict[str, str]], 
     updates = UNTIMED_UPDATES + 3 if "grpo" in job else args.updates
     chats = draw_chats(problems, CHATS_IN_AN_UPDATE * updates)
     tokens = sum(len(tokenizer.apply_chat_template(chat, return_dict=False)) for chat in chats)
-    tokens = {"dpo": 2 * tokens, "grpo": len(chats) * COMPLETIONS * COMPLETION_LENGTH}.get(job.rstrip("+"), tokens)
+    tokens = {"dpo": 2 * tokens, "grpo": len(chats) * COMPLETIONS * COMPLETION_LENGTH}.get(task_of(job), tokens)
     with tempfile.TemporaryDirectory() as folder:
-        if job == "recipe":
-            run = recipe_job(args.model, chats, tokenizer, Path(folder))
+        if job.startswith("recipe"):
+            run = recipe_job(job, args.model, chats, tokenizer, Path(folder))
         else:
             run = trl_job(job, args.model, args.rank, chats, tokenizer, Path(folder))
         gc.collect()
@@ -142,7 +159,7 @@ def main() -> None:
     parser.add_argument(
         "model", choices=[*FORMATS, "smollm2"], help="smollm2 is dense, and only its recipe converts it"
     )
-    parser.add_argument("jobs", nargs="+", choices=["recipe", "sft", "sft+", "dpo", "dpo+", "grpo", "grpo+"])
+    parser.add_argument("jobs", nargs="+", choices=JOBS)
     parser.add_argument("--updates", type=int, default=24)
     parser.add_argument("--rank", type=int, default=4, help="of the adapters under TRL; a recipe has its own")
     parser.add_argument("--cap", type=float, help="GiB of GPU memory that the process may use, as on a smaller card")
