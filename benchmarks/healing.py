@@ -3,7 +3,7 @@
   python benchmarks/healing.py FOLDER_WITH_TEXTS OUTPUT_FOLDER [--tokens 40960] [--tasks distill sft]
 
 The model is pruned and measured on the rows of pruning.py. Both runs train the same adapter and routers, at the same
-rates, on the first tokens of the training text. All is in float32, and a CPU with 12 GiB is enough. A pruned model that
+rates, on the first tokens of the training text. All is in float32, and a CPU with 16 GiB is enough. A pruned model that
 an earlier call left in OUTPUT_FOLDER is used again.
 """
 
