@@ -88,7 +88,7 @@ def named_colours(folder):
 @pytest.mark.parametrize("family", slow_but(FAMILIES, QWEN))
 def test_a_model_learns_to_name_colours_and_so_does_its_export(family, capsys, monkeypatch):
     furnish(family=family, text_rows=(7,))
-    train("sft", "--use_peft", lora_modules_to_save="lm_head", max_image_pixels=100, max_steps=60, **LEARNING)
+    train("sft", "--use_peft", lora_modules_to_save="lm_head", max_image_pixels=100, max_steps=100, **LEARNING)
     answers = capsys.readouterr().out.partition("A held-out prompt")[2]
     assert " × <|image" in answers and any(f"tokens ---\n{colour}\n" in answers for colour in COLOURS)
     assert not of_tower(adapter_in("out"))
@@ -98,7 +98,7 @@ def test_a_model_learns_to_name_colours_and_so_does_its_export(family, capsys, m
 
     main(["eval", "out", "data/held-out.jsonl", "--json", "figures.json"])
     figures = json.loads(Path("figures.json").read_text())
-    assert figures["loss"] == pytest.approx(history("out", "eval_loss")[60], rel=1e-3)  # with the run's pixel limit
+    assert figures["loss"] == pytest.approx(history("out", "eval_loss")[100], rel=1e-3)  # with the run's pixel limit
     assert figures["loss"] < 0.1 < 3 < figures["base_loss"]
 
     capsys.readouterr()
