@@ -18,6 +18,7 @@ from hf_moe.prepare.compiling.decoding_cache import can_replace
 from hf_moe.prepare.compiling.decoding_prompts import prefill_distinct
 from hf_moe.prepare.compiling.decoding_steps import Steps
 from hf_moe.prepare.replay.follower import follower_of
+from hf_moe.prepare.unpadding.pictures import has_media
 
 SERVED_DEVICES = ("cuda",)
 """Elsewhere there are no CUDA graphs, and Transformers' own cache is the quicker."""
@@ -83,7 +84,10 @@ class _Decoder:
         is_ours_to_choose = _cache_key(inputs) is None and config.compile_config is None
         result = getattr(type(model), PREPARE_CACHE)(model, config, inputs, mode, batch, most_tokens)
         cache: Any = inputs.get(key := _cache_key(inputs) or "")
-        self._serves_this_call = is_ours_to_choose and _suits(model, config, mode) and can_replace(cache)
+        # On a cache like ours, Transformers 5.17 makes the prompt's mask without Gemma's bidirectional pictures.
+        has_own_mask = hasattr(model, "create_masks_for_generate") and has_media(model.base_model, inputs)
+        is_suitable = not has_own_mask and _suits(model, config, mode) and can_replace(cache)
+        self._serves_this_call = is_ours_to_choose and is_suitable
         if self._serves_this_call:
             facts = batch * config.num_return_sequences, _fingerprint(model)
             if self.steps is None or facts != self._fixed_facts:

@@ -7,8 +7,9 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from hf_moe import prepare_moe
+from hf_moe.prepare.compiling import generation
 from hf_moe.prepare.sites.blocks import Blocks
-from tests.helpers import slow_but
+from tests.helpers import relative_error, slow_but
 from tests.prepare.unpadding.test_padded_batches import assert_same, embedded_shapes, loss_and_gradients
 from tests.stock_vision_models import tiny_vision_model
 
@@ -83,3 +84,20 @@ def test_gemmas_pictures_keep_their_mask(given):
         batch |= {"pixel_values": torch.rand(2, 16, 12), "image_position_ids": places}
     assert shape_of_the_same_pass(stock, batch) == (2, 16)
     assert shape_of_the_same_pass(stock, text_inputs([[4, 5, 6], [1, 2]])) == (1, 5)
+
+
+def test_gemmas_pictures_keep_their_mask_in_compiled_generation(monkeypatch):
+    monkeypatch.setattr(generation, "SERVED_DEVICES", ("cpu",))
+    model = stock_model("gemma4", {"pooling_kernel_size": 2}, use_bidirectional_attention="vision").eval()
+    places = torch.cartesian_prod(torch.arange(4), torch.arange(4))[None]
+    prompt = text_inputs([[1] + [IMAGE] * 4 + [2, 3]]) | {"pixel_values": torch.rand(1, 16, 12)}
+    prompt["image_position_ids"], scores = places, []
+    del prompt["labels"]
+
+    def note(_, logits):
+        scores.append(logits.clone())
+        return logits
+
+    for each in (model, prepare_moe(copy.deepcopy(model), compile=True)):
+        each.generate(**prompt, max_new_tokens=1, use_cache=True, logits_processor=[note])
+    assert relative_error(*scores) < 1e-5
