@@ -11,9 +11,6 @@ from torch.utils import _pytree
 
 flatten, unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 
-copy_each = torch._foreach_copy_
-"""Copies each tensor of its second list into that of its first, in one launch if they have one dtype."""
-
 unobserved = torch._C.DisableTorchFunction
 """A context that switches `__torch_function__` off. Under `set_default_device`, it slows each read of a shape."""
 

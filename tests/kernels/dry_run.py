@@ -3,7 +3,7 @@
 from contextlib import contextmanager
 from unittest import mock
 
-from hf_moe.kernels.ops import ffn, grouped, permute, routing
+from hf_moe.kernels.ops import copies, ffn, grouped, permute, routing
 from hf_moe.kernels.runtime import driver, routine
 
 
@@ -37,6 +37,7 @@ def dry_run(backend, shared_bytes=227 * 1024):
         mock.patch.object(driver, "gpu", lambda _: gpu),
         mock.patch.object(routine, "_cache", {}),
         mock.patch("torch.cuda.is_current_stream_capturing", lambda: False),
+        mock.patch.object(copies, "backend_for", lambda _: backend),
         mock.patch.object(ffn, "backend_for", lambda _: backend),
         mock.patch.object(grouped, "backend_for", lambda _: backend),
         mock.patch.object(permute, "backend_for", lambda _: backend),

@@ -12,6 +12,7 @@ from cuda import pathfinder
 
 from hf_moe import set_kernel_cache
 from hf_moe.kernels import drop_overflow, grouped_matmul, router_logits, scatter, softmax_top_k, sort_by_expert
+from hf_moe.kernels.ops.copies import Copier
 from hf_moe.kernels.runtime import compiler
 from hf_moe.resources import resource
 from tests.kernels.cases import interleaved, make
@@ -26,6 +27,7 @@ def kernels_of(architecture):
     hopper = architecture == "sm_90a"
     with dry_run("sm90" if hopper else "sm80", SHARED_BYTES[architecture]) as gpu:
         make("cpu", torch.bfloat16, 40, hidden=256, inner=256, experts=12).run()
+        Copier([torch.zeros(1)])
         if hopper:
             with torch.autocast("cpu", torch.float16):
                 make("cpu", torch.float32, 40, hidden=192, inner=1152, gated=False, bias=True).run()

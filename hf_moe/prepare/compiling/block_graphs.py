@@ -18,7 +18,8 @@ import torch
 from torch import Tensor
 
 from hf_moe.compat.autograd import times_changed
-from hf_moe.prepare.compiling.graphs import Slots, layout, seconds_of, side_stream, watch_for_waits
+from hf_moe.kernels.ops.copies import Copier
+from hf_moe.prepare.compiling.graphs import layout, seconds_of, side_stream, slots_like, watch_for_waits
 from hf_moe.prepare.compiling.inputs import Places, Roles, at, with_values
 from hf_moe.prepare.compiling.recomputation import LaunchedPasses, Passes
 from hf_moe.prepare.compiling.split_graphs import SplitGraph, addresses_read_by_experts
@@ -83,7 +84,7 @@ class BlockGraphs:
     def _capture_what_pays(self, shape: "_Shape", block: tuple[int, ...], inputs: Sequence[Any]) -> None:
         may_share = len(self.shapes) > 1 and shape.input_bytes < self._least_unshared_input
         if self._earns_own_graphs(shape, block) and self._prepare(shape, inputs):
-            shape.own[block] = self._keep(self._capture(shape, inputs, _SharedWeights((), Slots([]), ())))
+            shape.own[block] = self._keep(self._capture(shape, inputs, _SharedWeights((), [], ())))
         elif shape.shared is None and may_share and self._prepare(shape, inputs):
             self._share_if_faster(shape, inputs)
 
@@ -93,12 +94,12 @@ class BlockGraphs:
         if self._shared_weights is None and not self._has_room(inputs, _bytes(at(inputs, copied))):
             self._least_unshared_input = shape.input_bytes
             return
-        weights = self._shared_weights or _SharedWeights(copied, Slots(at(inputs, copied)), self._in_place)
+        weights = self._shared_weights or _SharedWeights(copied, slots_like(at(inputs, copied)), self._in_place)
         graphed = self._capture(shape, inputs, weights)
 
         def run_both_passes() -> None:
             graphed.forward(inputs)
-            graphed.backward(inputs, shape.d_outputs.tensors)
+            graphed.backward(inputs, [None] * len(shape.d_outputs))
             torch.cuda.synchronize(self._device)
 
         with torch.random.fork_rng([self._device]):
@@ -122,17 +123,17 @@ class BlockGraphs:
         if not self._has_room(inputs):
             shape.is_short_of_memory = True
             return False
-        slots = Slots(activations := at(inputs, self._roles.activations))
-        slots.fill(activations)
-        versions = [*map(times_changed, slots.tensors)]
-        in_slots = with_values(inputs, self._roles.activations, slots.tensors)
+        slots = slots_like(activations := at(inputs, self._roles.activations))
+        Copier(slots)(slots, activations)
+        versions = [*map(times_changed, slots)]
+        in_slots = with_values(inputs, self._roles.activations, slots)
         with torch.random.fork_rng([self._device]):
             d_outputs, shape.differentiable = self._rehearse(in_slots)
             if self._can_be_captured is None:
                 # A graph cannot wait for the device, and what it wrote to a buffer would stay in that buffer's slot.
-                self._can_be_captured = self._examine(in_slots) and [*map(times_changed, slots.tensors)] == versions
+                self._can_be_captured = self._examine(in_slots) and [*map(times_changed, slots)] == versions
         if self._can_be_captured:
-            shape.activations, shape.d_outputs = slots, Slots(d_outputs)
+            shape.activations, shape.d_outputs = slots, d_outputs
         return self._can_be_captured
 
     def _examine(self, inputs: Sequence[Any]) -> bool:
@@ -177,19 +178,19 @@ class _SharedWeights(NamedTuple):
     """How a graph gets each call's weights: those at the places `copied` through `slots`, and others `in_place`."""
 
     copied: Places
-    slots: Slots
+    slots: list[Tensor]
     in_place: Places
 
 
 class _Shape:
     """What is kept for one layout of the inputs. A block is known by the addresses of its weights."""
 
-    d_outputs: Slots
+    d_outputs: list[Tensor]
     differentiable: list[bool]
 
     def __init__(self, input_bytes: int) -> None:
         self.input_bytes = input_bytes
-        self.activations: Slots | None = None
+        self.activations: list[Tensor] | None = None
         self.is_short_of_memory = False
         self.passes: Counter[tuple[int, ...]] = Counter()
         self.shared: _GraphedPasses | None = None
@@ -208,27 +209,22 @@ class _GraphedPasses:
         weights: _SharedWeights,
         pool: Any,
     ) -> None:
-        self._roles, self._weights, self.pool = roles, weights, pool
-        self._activations, self._d_outputs = shape.activations, shape.d_outputs
-        self._differentiable = shape.differentiable
-        slots = [*self._activations.tensors, *weights.slots.tensors]
-        in_slots = with_values(inputs, roles.activations + weights.copied, slots)
-        graph = partial(SplitGraph, weights=at(inputs, weights.in_place), device=roles.device, pool=pool)
+        self.pool, self._differentiable = pool, shape.differentiable
+        self._copied, self._in_place = roles.activations + weights.copied, weights.in_place
+        self._slots, self._d_outputs = shape.activations + weights.slots, shape.d_outputs
+        self._copy_for_forward, self._copy_for_backward = Copier(self._slots), Copier(self._slots + self._d_outputs)
+        in_slots = with_values(inputs, self._copied, self._slots)
+        graph = partial(SplitGraph, weights=at(inputs, self._in_place), device=roles.device, pool=pool)
         self._forward = graph(lambda: launched.forward(in_slots)[0])
-        self._backward = graph(lambda: launched.backward(in_slots, self._d_outputs.tensors))
+        self._backward = graph(lambda: launched.backward(in_slots, self._d_outputs))
 
     def forward(self, inputs: Sequence[Any]) -> tuple[list[Any], list[bool]]:
-        self._fill(inputs)
-        return self._forward(at(inputs, self._weights.in_place)), self._differentiable
+        self._copy_for_forward(self._slots, at(inputs, self._copied))
+        return self._forward(at(inputs, self._in_place)), self._differentiable
 
-    def backward(self, inputs: Sequence[Any], d_outputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        self._fill(inputs)
-        self._d_outputs.fill(d_outputs)
-        return self._backward(at(inputs, self._weights.in_place))
-
-    def _fill(self, inputs: Sequence[Any]) -> None:
-        self._activations.fill(at(inputs, self._roles.activations))
-        self._weights.slots.fill(at(inputs, self._weights.copied))
+    def backward(self, inputs: Sequence[Any], d_outputs: Sequence[Tensor | None]) -> Sequence[Tensor]:
+        self._copy_for_backward(self._slots + self._d_outputs, [*at(inputs, self._copied), *d_outputs])
+        return self._backward(at(inputs, self._in_place))
 
 
 def _is_frozen_stack(weight: Tensor) -> bool:

@@ -46,6 +46,7 @@ class _Recompute(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, passes: Passes, roles: Roles, *inputs: Any) -> tuple[Any, ...]:
         ctx.passes, ctx.roles = passes, roles
+        ctx.set_materialize_grads(False)
         # Activations go through `save_for_backward`, where hooks can offload them.
         ctx.other_inputs = with_values(inputs, roles.activations, [None] * len(roles.activations))
         ctx.save_for_backward(*at(inputs, roles.activations))
@@ -56,7 +57,7 @@ class _Recompute(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *d_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("A compiled block has no second derivative. For create_graph=True, use compile=False.")
         roles = ctx.roles

@@ -14,6 +14,7 @@ from transformers import DynamicCache, PreTrainedModel
 from hf_moe.compat.compiler import flatten, unflatten
 from hf_moe.compat.models import attention_implementation
 from hf_moe.compat.trainer import replaced
+from hf_moe.kernels.ops.copies import Copier
 from hf_moe.prepare.compiling.decoding_attention import (
     attending_by_groups,
     with_additive_masks,
@@ -21,7 +22,7 @@ from hf_moe.prepare.compiling.decoding_attention import (
 )
 from hf_moe.prepare.compiling.decoding_cache import GrowingCache
 from hf_moe.prepare.compiling.decoding_modules import fused_forwards
-from hf_moe.prepare.compiling.graphs import Slots, capture, layout, side_stream, watch_for_waits
+from hf_moe.prepare.compiling.graphs import capture, layout, side_stream, slots_like, watch_for_waits
 from hf_moe.prepare.memory import free_bytes
 from hf_moe.prepare.replay.follower import follower_of
 from hf_moe.prepare.unpadding import unpadding_obstacle
@@ -130,8 +131,8 @@ class _StepGraph:
     _output: Any
 
     def __init__(self, model: PreTrainedModel, step: Callable[..., Any], values: list[Any], structure: Any) -> None:
-        self._slots = Slots([value for value in values if isinstance(value, Tensor)])
-        slots = iter(self._slots.tensors)
+        self._slots = slots_like([value for value in values if isinstance(value, Tensor)])
+        self._copy, slots = Copier(self._slots), iter(self._slots)
         fixed = unflatten([next(slots) if isinstance(value, Tensor) else value for value in values], structure)
         follower = follower_of(model)
         recording: Any = nullcontext([]) if follower is None else follower.capturing()
@@ -139,7 +140,7 @@ class _StepGraph:
             self._graph = capture(lambda: setattr(self, "_output", step(fixed)), model.device)
 
     def __call__(self, values: list[Any]) -> Any:
-        self._slots.fill([value for value in values if isinstance(value, Tensor)])
+        self._copy(self._slots, [value for value in values if isinstance(value, Tensor)])
         self._graph.replay()
         output = copy(self._output)
         output.logits = output.logits.clone()

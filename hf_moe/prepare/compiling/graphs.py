@@ -2,7 +2,6 @@
 
 import time
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -11,10 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_moe.compat.compiler import copy_each
-
-_MOST_BATCHED_BYTES = 2**22
-"""Tensors up to this size are copied many in one launch. A larger one is copied faster by a launch of its own."""
 _WAIT = "called a synchronizing"
 
 
@@ -25,36 +20,12 @@ def layout(value: Any) -> Any:
     return value
 
 
-class Slots:
-    """Tensors at fixed addresses, each with the layout of one that it is made `like`."""
-
-    def __init__(self, like: Sequence[Tensor]) -> None:
-        self.tensors = [
-            torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device, requires_grad=t.requires_grad)
-            for t in like
-        ]
-        self._batches: dict[torch.dtype, list[int]] = defaultdict(list)
-        self._singles: list[int] = []
-        for place, tensor in enumerate(self.tensors):
-            is_batched = tensor.is_contiguous() and tensor.nbytes <= _MOST_BATCHED_BYTES
-            (self._batches[tensor.dtype] if is_batched else self._singles).append(place)
-
-    @torch.no_grad()
-    def fill(self, values: Sequence[Tensor]) -> None:
-        """Copy each of `values` into its slot."""
-        for places in self._batches.values():
-            copy_each([self.tensors[place] for place in places], [values[place] for place in places])
-        for place in self._singles:
-            slot, value = self.tensors[place], values[place]
-            if 0 in slot.stride():  # An expanded tensor, such as a mask, cannot be written as it is.
-                slot, value = _memory(slot), _memory(value)
-            slot.copy_(value)
-
-
-def _memory(tensor: Tensor) -> Tensor:
-    """Return the stretch of memory that `tensor` covers, as a flat tensor."""
-    length = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.as_strided((length,), (1,))
+def slots_like(examples: Sequence[Tensor]) -> list[Tensor]:
+    """Return new tensors with the layouts of the `examples`, for a graph to read. A `Copier` fills them."""
+    return [
+        torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device, requires_grad=t.requires_grad)
+        for t in examples
+    ]
 
 
 @contextmanager

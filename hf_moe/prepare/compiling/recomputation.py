@@ -16,8 +16,8 @@ class Passes(Protocol):
     def forward(self, inputs: Sequence[Any]) -> tuple[list[Any], list[bool]]:
         """Return the outputs, and which of them are differentiable."""
 
-    def backward(self, inputs: Sequence[Any], d_outputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Map the gradients of the differentiable outputs to those of the differentiable inputs."""
+    def backward(self, inputs: Sequence[Any], d_outputs: Sequence[Tensor | None]) -> Sequence[Tensor]:
+        """Map the gradients of the differentiable outputs, None for zeros, to those of the differentiable inputs."""
 
 
 class LaunchedPasses:
@@ -30,10 +30,11 @@ class LaunchedPasses:
         _, outputs = self._run(inputs)
         return [o.detach() if isinstance(o, Tensor) else o for o in outputs], [*map(is_differentiable, outputs)]
 
-    def backward(self, inputs: Sequence[Any], d_outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    def backward(self, inputs: Sequence[Any], d_outputs: Sequence[Tensor | None]) -> Sequence[Tensor]:
         with output_wanted(self._backward_reads_experts):
             leaves, outputs = ([*filter(is_differentiable, values)] for values in self._run(inputs))
-        return torch.autograd.grad(outputs, leaves, d_outputs, materialize_grads=True)
+        given = [torch.zeros_like(output) if d is None else d for output, d in zip(outputs, d_outputs, strict=True)]
+        return torch.autograd.grad(outputs, leaves, given, materialize_grads=True)
 
     def _run(self, inputs: Sequence[Any]) -> tuple[list[Any], Sequence[Any]]:
         leaves = [value.detach().requires_grad_() if is_differentiable(value) else value for value in inputs]

@@ -13,9 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_moe.compat.compiler import unowned
+from hf_moe.compat.compiler import allocator, unowned
+from hf_moe.kernels.ops.copies import Copier
 from hf_moe.kernels.runtime.interception import Launch, intercepting
 from hf_moe.prepare.compiling.graphs import begin_capture, side_stream
+from hf_moe.prepare.compiling.inputs import at, with_values
 
 
 def addresses_read_by_experts(function: Callable[[], object]) -> set[int]:
@@ -46,16 +48,21 @@ class SplitGraph:
         with side_stream(device), intercepting(self._meet_launch):
             self._piece = begin_capture(pool)
             try:
-                results = function()
+                results = [_dense(result) if _is_on_gpu(result) else result for result in function()]
             finally:
                 self._end_piece()
-        self._results = [unowned(r) if isinstance(r, Tensor) and r.is_cuda else r for r in results]
+        self._on_gpu = tuple(place for place, result in enumerate(results) if _is_on_gpu(result))
+        self._in_pool = [*map(unowned, at(results, self._on_gpu))]
+        self._other_results = with_values(results, self._on_gpu, [None] * len(self._on_gpu))
+        self._allocate, self._copy = allocator(self._in_pool, device), Copier(self._in_pool)
 
     def __call__(self, weights: Sequence[Tensor]) -> list[Any]:
         addresses = [weight.data_ptr() for weight in weights]
         for step in self._steps:
             step(addresses)
-        return [result.clone() if isinstance(result, Tensor) else result for result in self._results]
+        self._copy(copies := self._allocate(), self._in_pool)
+        others = [result.clone() if isinstance(result, Tensor) else result for result in self._other_results]
+        return with_values(others, self._on_gpu, copies)
 
     def _meet_launch(self, launch: Launch, addresses: Sequence[int]) -> None:
         if not self._places:
@@ -70,6 +77,15 @@ class SplitGraph:
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # Nothing need lie between two launches.
             self._piece.capture_end()
         self._steps.append(partial(_launch_piece, self._piece))
+
+
+def _is_on_gpu(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_cuda
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    """Return `tensor`, or a copy without gaps and overlaps, which autograd can take as a weight's gradient as it is."""
+    return tensor if torch.empty_like(tensor, device="meta").stride() == tensor.stride() else tensor.clone()
 
 
 def _launch_piece(piece: torch.cuda.CUDAGraph, _weights: Sequence[int]) -> None:
