@@ -10,6 +10,7 @@ from triton.compiler import ASTSource
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 """The shared memory that a program may have, by compute capability."""
+POINTERS = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int32: "*i32", torch.int64: "*i64"}
 
 
 @contextmanager
@@ -25,7 +26,7 @@ def compiling_for(capability):
             if parameter.is_constexpr or value is None:
                 signature[name], constants[name] = "constexpr", value
             elif isinstance(value, torch.Tensor):
-                signature[name] = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int32: "*i32"}[value.dtype]
+                signature[name] = POINTERS[value.dtype]
                 aligned[index,] = [["tt.divisibility", 16]]
             else:
                 signature[name] = "fp32" if isinstance(value, float) else "i32"

@@ -1,8 +1,9 @@
 """The cross-entropy of a head's logits, which are computed only for labelled positions and a chunk at a time."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable
 from functools import cache, partial
-from itertools import compress
+from itertools import compress, pairwise, starmap
 from typing import Any, NamedTuple
 
 import torch
@@ -13,17 +14,20 @@ from torch.utils.checkpoint import checkpoint
 from hf_moe.compat.autograd import saved_tensors_are_hooked
 from hf_moe.compat.compiler import inductor, let_vary
 from hf_moe.gaps import present, spread
+from hf_moe.kernels import loss
+from hf_moe.prepare.losses.steps import Step, after, as_scoring
+from hf_moe.prepare.rounding import power_of_two_within, round_up
 
 LEAST_CHUNK = 2**24
 """A chunk may always hold this many logits, so a batch with no more than that is not split."""
 CHUNKS = 8
 """A chunk may hold one in this many of the batch's positions, up to `LARGEST_CHUNK` logits."""
 LARGEST_CHUNK = 2**29
+LENGTHS = 8
+"""Chunks are filled up to between this many lengths and twice as many, since cuBLAS may take milliseconds to plan a
+product of a new size."""
 LEAST_ROWS = 8
 """Unlabelled positions fill a chunk up to this length, because torch.compile treats lengths 0 and 1 specially."""
-
-Step = Callable[[Tensor], Tensor]
-"""An elementwise function that lies between the head and the loss, such as a cast or a soft cap."""
 
 
 class HeadCall(NamedTuple):
@@ -41,11 +45,12 @@ class HeadCall(NamedTuple):
 
 
 class Labels(NamedTuple):
-    """The `target` class of each position, of which `labelled` are not `ignore_index`."""
+    """The `target` class of each position, of which `labelled` are not `ignore_index`. Those come first in `order`."""
 
     target: Tensor
     ignore_index: int
     labelled: int
+    order: Tensor
 
 
 def cross_entropy(call: HeadCall, steps: tuple[Step, ...], labels: Labels, reduction: str) -> Tensor:
@@ -55,11 +60,14 @@ def cross_entropy(call: HeadCall, steps: tuple[Step, ...], labels: Labels, reduc
     most_rows = rows_of_a_chunk(positions, classes)
     if call.compiled and weight.requires_grad:  # each chunk adds to the weight's gradient, so should be no smaller
         most_rows = max(most_rows, width)
-    kept = (target == labels.ignore_index).argsort(stable=True)[: max(labels.labelled, LEAST_ROWS)]
+    unit = power_of_two_within(most_rows // LENGTHS)
+    rows = round_up(max(labels.labelled, LEAST_ROWS), unit)  # Unlabelled positions fill them up.
+    kept = labels.order[:rows]
     if spare := -classes % 8:  # cuBLAS's fast kernels need each row of logits to start on 16 bytes
         weight = functional.pad(weight, (0, 0, 0, spare))
         bias = None if bias is None else functional.pad(bias, (0, spare))
-    chunks = _Chunks(-(-len(kept) // most_rows), steps, classes, target[kept], labels.ignore_index, call.compiled)
+    slices = _even_slices(len(kept), most_rows, unit)
+    chunks = _Chunks(slices, steps, classes, target[kept], labels.ignore_index, call.compiled)
     operands = x.index_select(0, kept), weight, bias
 
     if reduction == "none":
@@ -80,9 +88,16 @@ def rows_of_a_chunk(positions: int, classes: int) -> int:
     return max(min(-(-positions // CHUNKS), LARGEST_CHUNK // classes), LEAST_CHUNK // classes, 1)
 
 
+def _even_slices(rows: int, most_rows: int, unit: int) -> list[slice]:
+    """Divide `rows` into the fewest slices of at most `most_rows`, as evenly as can be at multiples of `unit`."""
+    units = math.ceil(rows / unit)
+    count = math.ceil(units / (most_rows // unit))
+    return [*starmap(slice, pairwise(unit * (part * units // count) for part in range(count + 1)))]
+
+
 def all_logits(steps: tuple[Step, ...], x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Return the logits of every position at once."""
-    return _after(steps, linear(x, weight, bias))
+    return after(steps, linear(x, weight, bias))
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -92,9 +107,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 class _Chunks(NamedTuple):
-    """A loss over the rows of `target`, which are taken in `number` chunks of nearly equal length."""
+    """A loss over the rows of `target`, which are taken one of the `slices` at a time."""
 
-    number: int
+    slices: list[slice]
     steps: tuple[Step, ...]
     classes: int
     target: Tensor
@@ -110,15 +125,16 @@ class _Chunks(NamedTuple):
         def checkpointed(part: Tensor, target: Tensor) -> Tensor:
             return checkpoint(losses, part, target, use_reentrant=False, preserve_rng_state=False)
 
-        parts = x.tensor_split(self.number), self.target.tensor_split(self.number)
+        starts = [rows.start for rows in self.slices[1:]]
+        parts = x.tensor_split(starts), self.target.tensor_split(starts)
         return torch.cat([*map(checkpointed if torch.is_grad_enabled() else losses, *parts)])
 
     def sum_with_gradients(self, gradients: list[Any], x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """Return the sum of the losses, and write its gradients for `x`, `weight` and `bias` to those not None."""
-        (dx, d_weight, d_bias), sums = gradients, []
-        for rows in self._slices():
-            total, d_logits = self._sum_and_gradient(linear(x[rows], weight, bias), self.target[rows])
-            sums.append(total)
+        (dx, d_weight, d_bias), losses = gradients, []
+        for rows in self.slices:
+            row_losses, d_logits = self._losses_and_gradient(linear(x[rows], weight, bias), self.target[rows])
+            losses.append(row_losses)
             if dx is not None:
                 torch.mm(d_logits, weight, out=dx[rows])
             if d_weight is not None:
@@ -126,16 +142,15 @@ class _Chunks(NamedTuple):
             if d_bias is not None:
                 d_bias.addmv_(d_logits.T, d_logits.new_ones(len(d_logits)), beta=int(rows.start > 0))
             del d_logits  # before the next chunk's logits are allocated
-        return torch.stack(sums).sum()
+        return torch.cat(losses).sum()
 
-    def _slices(self) -> Iterator[slice]:
-        for chunk in range(self.number):
-            yield slice(chunk * len(self.target) // self.number, (chunk + 1) * len(self.target) // self.number)
-
-    @torch.enable_grad()
-    def _sum_and_gradient(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        total = self._losses(logits.requires_grad_(), target).sum()
-        return total.detach(), torch.autograd.grad(total, logits)[0]
+    def _losses_and_gradient(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each row's loss, and the gradient of their sum, which may have taken the place of the `logits`."""
+        if loss.has_kernel(logits) and (scoring := as_scoring(self.steps, logits.dtype)) is not None:
+            return loss.replace_by_gradient(logits, self.classes, target, self.ignore_index, scoring), logits
+        with torch.enable_grad():
+            losses = self._losses(logits.requires_grad_(), target)
+            return losses.detach(), torch.autograd.grad(losses.sum(), logits)[0]
 
     def _losses(self, logits: Tensor, target: Tensor) -> Tensor:
         if not self.compiled:
@@ -184,14 +199,8 @@ def _scaled(gradient: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _losses(steps: tuple[Step, ...], classes: int, ignore_index: int, logits: Tensor, target: Tensor) -> Tensor:
-    logits = _after(steps, logits[:, :classes])
+    logits = after(steps, logits[:, :classes])
     return functional.cross_entropy(logits, target, ignore_index=ignore_index, reduction="none")
-
-
-def _after(steps: tuple[Step, ...], logits: Tensor) -> Tensor:
-    for step in steps:
-        logits = step(logits)
-    return logits
 
 
 _compile: Callable[[Callable[..., Tensor]], Callable[..., Tensor]] = cache(partial(torch.compile, backend=inductor))

@@ -27,7 +27,8 @@ from hf_moe.compat.lazy_tensors import (
     without_memory,
 )
 from hf_moe.prepare.losses import chunked_loss
-from hf_moe.prepare.losses.chunked_loss import HeadCall, Labels, Step
+from hf_moe.prepare.losses.chunked_loss import HeadCall, Labels
+from hf_moe.prepare.losses.steps import Step
 
 aten = torch.ops.aten
 
@@ -179,12 +180,8 @@ def _defer(operator: Any, lazy: LazyLogits, args: tuple[Any, ...], kwargs: dict[
     if operator not in _ELEMENTWISE_OPERATORS or not takes_constants or kwargs.get("device") not in (None, lazy.device):
         return None
     dtype = kwargs.get("dtype") or lazy.dtype
-    step = partial(_apply, Tensor.to, (dtype,)) if kwargs else partial(_apply, operator, args)
+    step = Step(Tensor.to, (dtype,)) if kwargs else Step(operator, args)
     return _new_lazy(replace(values, steps=(*values.steps, step)), like.to(dtype))
-
-
-def _apply(function: Callable[..., Tensor], arguments: tuple[Any, ...], x: Tensor) -> Tensor:
-    return function(x, *arguments)
 
 
 class _LazyLinear(torch.autograd.Function):
@@ -220,19 +217,24 @@ def _can_take_chunks(
         return False
     if not isinstance(target, Tensor) or (target.dtype, target.device) != (torch.int64, logits.device):
         return False
-    if logits.shape != (*target.shape, len(logits._contents.call.weight)) or target.ndim != 1:
+    if logits.shape != (*target.shape, len(logits._contents.call.weight)) or target.ndim != 1 or not len(target):
         return False
     return logits._has_plain_graph or not (logits.requires_grad and torch.is_grad_enabled())
 
 
 def _cross_entropy(logits: LazyLogits, target: Tensor, ignore_index: int, reduction: str) -> Tensor:
-    values = logits._contents
+    values, is_labelled, classes = logits._contents, target != ignore_index, logits.shape[1]
+    facts = is_labelled.sum(), *(target * is_labelled).aminmax(), values.weight_has_changed()
+    order = is_labelled.argsort(descending=True, stable=True)
     # This is the one place in a pass where the host waits for the device.
-    labelled, weight_has_changed = torch.stack([(target != ignore_index).sum(), values.weight_has_changed()]).tolist()
+    labelled, lowest, highest, weight_has_changed = torch.stack(facts).tolist()
     if weight_has_changed:
         raise RuntimeError(_CHANGED_WEIGHT)
+    if lowest < 0 or highest >= classes:  # The kernel relies on this check. The words are torch's.
+        raise IndexError(f"Target {lowest if lowest < 0 else highest} is out of bounds.")
+    labels = Labels(target, ignore_index, labelled, order)
     with torch.set_grad_enabled(logits.requires_grad and torch.is_grad_enabled()):
-        loss = chunked_loss.cross_entropy(values.call, values.steps, Labels(target, ignore_index, labelled), reduction)
+        loss = chunked_loss.cross_entropy(values.call, values.steps, labels, reduction)
     if not loss.requires_grad:
         return loss
     plain_loss = partial(functional.cross_entropy, target=target, ignore_index=ignore_index, reduction=reduction)

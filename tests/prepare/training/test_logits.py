@@ -67,6 +67,7 @@ def test_the_loss_is_the_stock_one_and_never_holds_all_logits(name, extra):
 @pytest.mark.parametrize("extra", [{}, {"num_items_in_batch": 200}], ids=str)
 def test_each_labelled_logit_is_computed_once_and_no_other(compiled, frozen, extra, monkeypatch):
     monkeypatch.setattr(chunked_loss, "_compile", lambda function: function)
+    monkeypatch.setattr(chunked_loss, "LENGTHS", IDS.numel())  # so that no chunk is filled up
     (ours, stock), products = models("granitemoe", logits_scaling=3.0), []
     for model in (ours, stock):
         model.lm_head.requires_grad_(not frozen)
@@ -77,6 +78,24 @@ def test_each_labelled_logit_is_computed_once_and_no_other(compiled, frozen, ext
         actual = gradients(ours, 3 * ours(IDS, labels=LABELS, **extra).loss)
     assert sum(products) == (LABELS[:, 1:] != -100).sum()
     assert_near(actual, gradients(stock, 3 * stock(IDS, labels=LABELS, **extra).loss), 1e-5)
+
+
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+def test_chunks_have_few_lengths_whatever_the_number_of_labels(reduction, monkeypatch):
+    monkeypatch.setattr(chunked_loss, "LEAST_CHUNK", 70 * VOCABULARY)
+    stock, x, products = torch.nn.Linear(8, VOCABULARY), torch.randn(301, 8), []
+    use_lazy_logits(ours := copy.deepcopy(stock), False)
+    linear = chunked_loss.linear
+    monkeypatch.setattr(chunked_loss, "linear", lambda x, *rest: products.append(len(x)) or linear(x, *rest))
+
+    def step(head, target):
+        head.zero_grad()
+        return gradients(head, functional.cross_entropy(head(x), target, reduction=reduction).sum())
+
+    for labelled in [*range(1, 297, 7), 301]:
+        target = torch.randint(VOCABULARY, (301,)).where(torch.randperm(301) < labelled, -100)
+        assert_near(step(ours, target), step(stock, target), 1e-5)
+    assert set(products) == {*range(8, 70, 8), 61}  # The last has no position left to be filled up with.
 
 
 def test_the_loss_and_its_scaling_compile_once_each_for_any_number_of_labels(device, monkeypatch):
@@ -97,7 +116,7 @@ def test_the_loss_and_its_scaling_compile_once_each_for_any_number_of_labels(dev
         target = torch.randint(VOCABULARY, (2, length), device=device)
         target[0], target[1, labelled:] = -100, -100
         assert_near(step(ours, x, target), step(stock, x, target), 0.01)
-    assert counter.frame_count == 2
+    assert counter.frame_count == (1 if device == "cuda" else 2)  # On a GPU the loss has a kernel of its own.
     assert not ours.weight.grad.equal(ours.weight.grad.bfloat16().float())  # scaled straight into float32
 
 

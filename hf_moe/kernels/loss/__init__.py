@@ -1,0 +1,31 @@
+"""The cross-entropy of logits together with its gradient, in one launch and in the logits' own memory."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from hf_moe.kernels.backend import backend_for
+from hf_moe.kernels.triton_support import triton_obstacle
+
+
+class Scoring(NamedTuple):
+    """How a logit x becomes the score that the softmax takes: `scale * x`, or else `cap * tanh(scale * x)`."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+
+def has_kernel(logits: Tensor) -> bool:
+    """Return whether `replace_by_gradient` can take these `logits`."""
+    return backend_for(logits) != "torch" and triton_obstacle(logits.device) is None
+
+
+def replace_by_gradient(logits: Tensor, classes: int, target: Tensor, ignore_index: int, scoring: Scoring) -> Tensor:
+    """Return each row's loss in float32, and overwrite the `logits` with the gradient of those losses' sum.
+
+    The logits are contiguous, and their columns after the first `classes` are padding. Each target is one of the
+    classes, or else `ignore_index`.
+    """
+    from hf_moe.kernels.loss import programs  # It imports Triton.
+
+    return programs.replace_by_gradient(logits, classes, target, ignore_index, scoring)
