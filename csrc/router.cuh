@@ -124,6 +124,27 @@ struct TopK {
   }
 };
 
+// Finds the k highest of each token's scores (T, E), in TopK's order, for a router that has its own formula for them.
+struct Highest {
+  struct Params {
+    const float* scores;
+    i64* index;
+    int tokens, experts, top_k;
+  };
+  static constexpr int THREADS = 256, BLOCKS_PER_SM = 4;
+
+  static void run(const Params& p) {
+    grid_dependency_sync();
+    const i64 t = blockIdx.x * i64(THREADS / 32) + threadIdx.x / 32;
+    if (t >= p.tokens) return;
+    u64 last = ~0ull;
+    for (int j = 0; j < p.top_k; ++j) {
+      const int expert = TopK::next_best(p.scores + t * p.experts, p.experts, last);
+      if (lane_id() == 0) p.index[t * p.top_k + j] = expert;
+    }
+  }
+};
+
 // Computes the gradient of the logits, from those of the weights and of the summed probabilities and squared logsumexp.
 // A lone normalised weight counts as p / p.detach(), so that a top-1 router still learns.
 struct TopKGradient {

@@ -32,6 +32,26 @@ def inductor(graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., 
         return backend(graph, examples, config_patches=_INDUCTOR_SETTINGS)
 
 
+def example_of(argument: object) -> Any:
+    """Return what an `argument` in a traced graph stands for: a tensor without contents, a symbol or a constant."""
+    return argument.meta.get("example_value") if isinstance(argument, torch.fx.Node) else argument
+
+
+def set_example(node: torch.fx.Node, example: Tensor) -> None:
+    """Say what a `node` that was added to a traced graph stands for."""
+    node.meta["example_value"] = example
+
+
+def is_plain_tensor(argument: object) -> bool:
+    """Return whether an `argument` in a traced graph is a tensor, and of no subclass with operators of its own."""
+    return isinstance(example_of(argument), torch._subclasses.FakeTensor)
+
+
+def is_number(argument: object) -> bool:
+    """Return whether an `argument` in a traced graph is a Python number, be it a constant or a symbol."""
+    return isinstance(example_of(argument), int | float | torch.SymInt | torch.SymFloat)
+
+
 def allocator(examples: Sequence[Tensor], device: torch.device) -> Callable[[], list[Tensor]]:
     """Return a function that makes empty tensors like `examples`, in half the time that `torch.empty` takes."""
     empty = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")  # It allocates on the current device.

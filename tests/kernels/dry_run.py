@@ -3,6 +3,7 @@
 from contextlib import contextmanager
 from unittest import mock
 
+from hf_moe.kernels.cuda import routing as launchers
 from hf_moe.kernels.ops import copies, ffn, grouped, permute, routing
 from hf_moe.kernels.runtime import driver, routine
 
@@ -37,6 +38,8 @@ def dry_run(backend, shared_bytes=227 * 1024):
         mock.patch.object(driver, "gpu", lambda _: gpu),
         mock.patch.object(routine, "_cache", {}),
         mock.patch("torch.cuda.is_current_stream_capturing", lambda: False),
+        # torch's own operators go on to read these ids, so they must name experts.
+        mock.patch.object(launchers, "empty_index", lambda *given, empty=launchers.empty_index: empty(*given).zero_()),
         mock.patch.object(copies, "backend_for", lambda _: backend),
         mock.patch.object(ffn, "backend_for", lambda _: backend),
         mock.patch.object(grouped, "backend_for", lambda _: backend),

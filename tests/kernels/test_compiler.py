@@ -13,6 +13,7 @@ from cuda import pathfinder
 from hf_moe import set_kernel_cache
 from hf_moe.kernels import drop_overflow, grouped_matmul, router_logits, scatter, softmax_top_k, sort_by_expert
 from hf_moe.kernels.ops.copies import Copier
+from hf_moe.kernels.ops.routing import find_highest
 from hf_moe.kernels.runtime import compiler
 from hf_moe.resources import resource
 from tests.kernels.cases import interleaved, make
@@ -42,6 +43,7 @@ def kernels_of(architecture):
             grouped_matmul(rows, weight, torch.tensor([0, 3])).sum().backward()
             index, weights, _ = softmax_top_k(rows, 2, True)
             weights.sum().backward()
+            find_highest(rows.detach(), 2)
             scatter(rows, sort_by_expert(drop_overflow(index, 6, 1), 6))
         else:
             with torch.no_grad():

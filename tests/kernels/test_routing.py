@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from hf_moe.kernels import RouterTotals, drop_overflow, reference, router_logits, softmax_top_k, sort_by_expert
+from hf_moe.kernels.ops.routing import find_highest
 
 SIZES = [(0, 2, 4), (1, 1, 1), (77, 3, 5), (5000, 2, 8), (50001, 8, 128), (9000, 4, 1024), (300, 2, 4096)]
 
@@ -38,6 +39,19 @@ def test_forced_choices_worked_by_hand(device):
     assert index.tolist() == [[0, 1], [2, 1], [2, 1], [3, 3]]
     torch.testing.assert_close(weights.cpu(), torch.tensor([[1 / 3, 2 / 3], [5 / 7, 2 / 7], [5 / 7, 2 / 7], [0, 0]]))
     assert RouterTotals(totals).counts.tolist() == [1, 3, 2]
+
+
+@pytest.mark.gpu
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("shape", "k"), [((0, 8), 2), ((5, 1), 1), ((77, 3, 20), 2), ((3001, 128), 8), ((9, 1024), 16)]
+)
+def test_the_highest_scores_are_those_of_torchs_top_k_also_at_ties(shape, k):
+    scores = torch.randint(-20, 20, shape, device="cuda").float()
+    scores[scores < -10], scores[scores == 7] = -torch.inf, torch.nan
+    index = find_highest(scores, k)
+    assert index.equal(scores.cpu().argsort(descending=True, stable=True)[..., :k].cuda())
+    assert index.sort().values.equal(scores.topk(k).indices.sort().values)
 
 
 def test_nan_logits_still_choose_real_experts(device):

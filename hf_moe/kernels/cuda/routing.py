@@ -135,6 +135,21 @@ def _top_k(
     )  # fmt: skip
 
 
+def highest(scores: Tensor, k: int) -> Tensor:
+    submit(_highest, scores, index := empty_index(scores, k))
+    return index
+
+
+def empty_index(scores: Tensor, k: int) -> Tensor:
+    return scores.new_empty((*scores.shape[:-1], k), dtype=torch.int64)
+
+
+def _highest(scores: Buffer, index: Buffer) -> Launches:
+    experts, top_k = scores.shape[-1], index.shape[-1]
+    sizes = {"tokens": index.size // top_k, "experts": experts, "top_k": top_k}
+    return launch("router.cuh", "Highest", Geometry(ceil_div(sizes["tokens"], 8)), scores=scores, index=index, **sizes)
+
+
 def top_k_gradient(
     logits: Tensor, index: Tensor, d_weights: Tensor | None, d_totals: Tensor | None, normalize: bool
 ) -> Tensor:

@@ -13,6 +13,7 @@ from hf_moe.kernels.ops.checks import check_assignments, check_axes, check_float
 from hf_moe.kernels.types import Plan
 
 _FEW_TOKENS = 64
+_MOST_RANKED, _MOST_HIGHEST = 1024, 16  # The kernel reads a row once for each score that it finds.
 
 
 def router_logits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -62,6 +63,12 @@ def softmax_top_k(
         return reference.softmax_top_k(logits, top_k, normalize, mask, forced)
     run = _TopK.apply if logits.requires_grad else _top_k
     return run(logits.contiguous(), top_k, normalize, mask, forced)
+
+
+def can_find_highest(scores: Tensor, k: int) -> bool:
+    """Return whether `find_highest` serves these `scores` (..., E), and is faster than `torch.topk`."""
+    has_kernel = scores.dtype in FLOATS and backend_for(scores) != "torch"
+    return has_kernel and scores.shape[-1] <= _MOST_RANKED and 1 <= k <= min(scores.shape[-1], _MOST_HIGHEST)
 
 
 def drop_overflow(index: Tensor, num_experts: int, capacity: int | Tensor, first_choices_first: bool = False) -> Tensor:
@@ -130,3 +137,8 @@ _top_k = opaque("top_k", routing.top_k, _top_k_shapes)
 _top_k_gradient = opaque("top_k_gradient", routing.top_k_gradient, lambda logits, *_: torch.empty_like(logits))
 _drop = opaque("drop", routing.drop, lambda index, *_: torch.empty_like(index))
 _sort = opaque("sort", routing.sort, routing.empty_plan)
+
+opaque("highest", routing.highest, routing.empty_index)
+find_highest = torch.ops.hf_moe.highest.default
+"""The operator that gives the places of the k highest of contiguous float32 scores (..., E), best first. Ties go to
+the lower place. It is for traced graphs, where it stands in for `torch.topk`."""

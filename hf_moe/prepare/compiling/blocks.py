@@ -18,7 +18,8 @@ from hf_moe.nn.projections import Refill, owner_of
 from hf_moe.prepare.compiling.checkpointing import Checkpointed
 from hf_moe.prepare.compiling.dataflow import backward_reads_experts
 from hf_moe.prepare.compiling.inputs import Roles
-from hf_moe.prepare.compiling.lora_ranks import pad_ranks
+from hf_moe.prepare.compiling.rewrites import rewrite
+from hf_moe.prepare.rounding import power_of_two_within, round_up
 from hf_moe.prepare.sites.blocks import BlockCall, BlockResult, Blocks, Choices, run_block
 
 MOST_GRAPHED_TOKENS = 8192
@@ -61,10 +62,10 @@ class CompiledBlocks(Blocks):
 
     def row_length(self, tokens: int, width: int) -> int:
         self._sizes_vary = True  # The first compilation then serves every length.
-        cheap_step = min(_power_of_two_within(NEGLIGIBLE_WORK // width**2), MOST_FILLERS)
-        step = max(cheap_step, _power_of_two_within(tokens // LENGTHS_PER_DOUBLING))
-        step = min(step, max(64, 2 * _power_of_two_within(tokens - 1)))  # A very short row is at most doubled.
-        return -(-tokens // step) * step
+        cheap_step = min(power_of_two_within(NEGLIGIBLE_WORK // width**2), MOST_FILLERS)
+        step = max(cheap_step, power_of_two_within(tokens // LENGTHS_PER_DOUBLING))
+        step = min(step, max(64, 2 * power_of_two_within(tokens - 1)))  # A very short row is at most doubled.
+        return round_up(tokens, step)
 
     def run(self, call: BlockCall, choices: Choices) -> BlockResult:
         if not call.block.training:
@@ -122,7 +123,7 @@ class CompiledBlocks(Blocks):
 
     def _backend(self, graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
         roles, reads = Roles.of(examples), backward_reads_experts(graph)
-        pad_ranks(graph)
+        rewrite(graph)
         self.functions.append(checkpointed := Checkpointed(inductor(graph, examples), roles, reads))
         return lambda *inputs: self._way_to_call(checkpointed, *inputs)
 
@@ -156,10 +157,6 @@ def _tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
             yield from _tensors_in(value.values() if isinstance(value, dict) else value)
         elif isinstance(value, Tensor):
             yield value
-
-
-def _power_of_two_within(number: int) -> int:
-    return 1 << max(number.bit_length() - 1, 0)
 
 
 def _suits_graphs(call: BlockCall) -> bool:

@@ -11,6 +11,8 @@ import torch
 from torch import fx
 from torch.nn import functional
 
+from hf_moe.compat.compiler import is_number
+
 # The derivatives of these operations need no operand's values. Tensor methods are given by name.
 _LINEAR = {operator.add, operator.getitem, functional.dropout, "contiguous", "reshape", "to", "view", "view_as"}
 
@@ -37,10 +39,5 @@ def _only_passed_on(node: fx.Node) -> bool:
 
 
 def _is_linear(node: fx.Node) -> bool:
-    scales = node.target is operator.mul and any(map(_is_number, node.args))
+    scales = node.target is operator.mul and any(map(is_number, node.args))
     return scales or node.target in _LINEAR
-
-
-def _is_number(argument: object) -> bool:
-    value = argument.meta.get("example_value") if isinstance(argument, fx.Node) else argument
-    return isinstance(value, int | float | torch.SymInt | torch.SymFloat)

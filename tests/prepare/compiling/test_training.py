@@ -269,13 +269,23 @@ def test_the_experts_say_which_addresses_they_read_in_both_passes(monkeypatch):
         assert {weight.data_ptr() for weight in site.experts.parameters()} <= addresses
 
 
-def test_the_rank_of_lora_on_attention_is_padded(monkeypatch):
+def test_lora_on_attention_is_padded_and_fused(monkeypatch):
     graphs = []
     monkeypatch.setattr(blocks, "inductor", lambda graph, _: graphs.append(graph) or graph)
     compiled, plain = pair("mixtral", "cpu")
     assert_near(results(compiled), results(plain), 1e-4)
     paddings = [node.args[1] for node in graphs[0].graph.nodes if node.target is torch.constant_pad_nd]
     assert paddings == [(0, 0, 0, 4), (0, 4)]
+    assert [node.target for node in graphs[0].graph.nodes].count(torch.ops.hf_moe.lora_linear.default) == 1
+
+
+def test_a_fused_lora_layer_follows_a_scale_that_changes():
+    compiled, plain = pair("mixtral", "cpu")
+    for factor in (1.0, 0.5, 3.0):
+        for model in (compiled, plain):
+            for block in base_model_of(model).base_model.layers:
+                block.self_attn.q_proj.set_scale("default", factor)
+        assert_near(results(compiled), results(plain), 1e-4)
 
 
 @pytest.mark.gpu
@@ -343,7 +353,9 @@ def test_the_fused_kernels_trace_with_adapters_and_packed_weights(checkpointing,
         with dry_run("sm90") as gpu, torch.autocast("cpu", torch.bfloat16):
             results(model)
         launches.append(gpu.launched)
-    assert launches[0] == launches[1] and "hf_moe_sm90_down_gradient" in launches[0]
+    compiled, plain = launches
+    assert [name for name in compiled if name != "hf_moe_highest"] == plain and "hf_moe_sm90_down_gradient" in plain
+    assert "hf_moe_highest" in compiled  # in place of torch's topk
     assert not counters["graph_break"]
 
 
