@@ -17,7 +17,6 @@ from hf_moe.kernels.cuda.generations import GENERATIONS
 from hf_moe.kernels.cuda.operands import Intermediates, Operands, Settings
 from hf_moe.kernels.cuda.projections import padded_rank
 from hf_moe.kernels.formats import QuantizedWeight
-from hf_moe.kernels.ops import recomputation
 from hf_moe.kernels.ops.autograd import opaque, refuse_second_derivative
 from hf_moe.kernels.ops.flattening import (
     SETTINGS_SCHEMA,
@@ -27,6 +26,7 @@ from hf_moe.kernels.ops.flattening import (
     unflatten,
     unflatten_projections,
 )
+from hf_moe.kernels.ops.recomputation import Results, wanted_results, wanting
 from hf_moe.kernels.runtime.interception import current_interceptor
 from hf_moe.kernels.runtime.routine import Routine, cached
 from hf_moe.kernels.types import Projection, Refetch
@@ -296,9 +296,12 @@ def _empty_gradients(dy: Tensor, projections: Flat, wanted: Sequence[int], setti
 
 
 def _launch_forward(tensors: Flat, saves: bool, *fields: Any) -> list[Tensor]:
-    settings, finishes = Settings(*fields), not saves or recomputation.wants_output()
-    make = partial(_forward_routine, settings, tensors, saves=saves, finishes=finishes)
-    results = cached((ffn.forward, settings, saves, finishes), tensors, make)(present(tensors), current_interceptor())
+    settings, wanted = Settings(*fields), wanted_results() if saves else Results.OUTPUT
+    finishes, keeps = Results.OUTPUT in wanted, Results.INTERMEDIATES in wanted
+    make = partial(_forward_routine, settings, tensors, saves=keeps, finishes=finishes)
+    results = cached((ffn.forward, settings, keeps, finishes), tensors, make)(present(tensors), current_interceptor())
+    if saves and not keeps:
+        return [*results, *present(_empty_intermediates(unflatten(tensors, settings), settings))]
     return results if finishes else [torch.empty_like(unflatten(tensors, settings).x), *results]
 
 
@@ -329,7 +332,7 @@ def _backward_shapes(
 def _launch_recomputed_backward(dy: Tensor, tensors: Flat, wanted: Sequence[int], *fields: Any) -> list[Tensor]:
     """As one operator, the two passes stay together. A compiler could otherwise hold every piece's intermediates."""
     x, _, _, up, down = unflatten(tensors, Settings(*fields))
-    with recomputation.output_wanted(False):
+    with wanting(Results.INTERMEDIATES):
         _, plan, h, *narrow = _launch_forward(tensors, True, *fields)
     intermediates = [plan, h, *spread(narrow, [up.adapter is not None, down.adapter is not None])]
     return _launch_backward(dy, intermediates, x, [*flatten_projection(up), *flatten_projection(down)], wanted, *fields)

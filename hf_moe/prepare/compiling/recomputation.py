@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from hf_moe.kernels.ops.recomputation import output_wanted
+from hf_moe.kernels.ops.recomputation import Results, wanting
 from hf_moe.prepare.compiling.inputs import is_differentiable
 
 
@@ -27,11 +27,12 @@ class LaunchedPasses:
         self._function, self._backward_reads_experts = function, backward_reads_experts
 
     def forward(self, inputs: Sequence[Any]) -> tuple[list[Any], list[bool]]:
-        _, outputs = self._run(inputs)
+        with wanting(Results.OUTPUT):
+            _, outputs = self._run(inputs)
         return [o.detach() if isinstance(o, Tensor) else o for o in outputs], [*map(is_differentiable, outputs)]
 
     def backward(self, inputs: Sequence[Any], d_outputs: Sequence[Tensor | None]) -> Sequence[Tensor]:
-        with output_wanted(self._backward_reads_experts):
+        with wanting(Results.ALL if self._backward_reads_experts else Results.INTERMEDIATES):
             leaves, outputs = ([*filter(is_differentiable, values)] for values in self._run(inputs))
         given = [torch.zeros_like(output) if d is None else d for output, d in zip(outputs, d_outputs, strict=True)]
         return torch.autograd.grad(outputs, leaves, given, materialize_grads=True)

@@ -11,6 +11,7 @@ from torch._dynamo.utils import counters
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 from hf_moe import find_moe, prepare_moe, quantize_experts, use_kernels
+from hf_moe.kernels.ops import fused
 from hf_moe.prepare.compiling import block_graphs, blocks, forgo_block_graphs, split_graphs
 from hf_moe.prepare.sites import base_model_of
 from hf_moe.prepare.sites.blocks import BlockCall
@@ -383,6 +384,14 @@ def test_recomputed_experts_finish_only_if_backward_reads_their_output(name, aft
     assert layers and gpu.launched.count("hf_moe_sm90_up") == 2 * layers
     assert gpu.launched.count("hf_moe_gather") == (runs + 1) * layers  # the last is that of dx
     assert not counters["graph_break"]
+
+
+def test_only_the_recomputation_keeps_what_backward_reads(monkeypatch):
+    make, kinds = fused._forward_routine, []
+    monkeypatch.setattr(fused, "_forward_routine", lambda *given, **kind: kinds.append(kind) or make(*given, **kind))
+    with dry_run("sm90"), torch.autocast("cpu", torch.bfloat16):
+        results(pair("qwen3_moe", "cpu")[0])
+    assert kinds == [{"saves": False, "finishes": True}, {"saves": True, "finishes": False}]
 
 
 @pytest.mark.gpu
