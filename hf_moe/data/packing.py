@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
@@ -89,7 +90,9 @@ def collate(rows: list[Row], apart: bool = False) -> dict[str, Tensor]:
     """
 
     def padded(column: str, value: int = 0) -> Tensor:
-        return pad_sequence([torch.tensor(row[column]) for row in rows], batch_first=True, padding_value=value)
+        # NumPy reads a list several times as fast as torch does.
+        values = [torch.from_numpy(np.array(row[column], dtype=np.int64)) for row in rows]
+        return pad_sequence(values, batch_first=True, padding_value=value)
 
     ids = padded("input_ids")
     mask = torch.arange(ids.shape[1]) < torch.tensor([[len(row["input_ids"])] for row in rows])

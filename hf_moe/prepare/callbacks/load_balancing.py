@@ -60,7 +60,8 @@ class LoadBalancingCallback(MeetsTrainer, TrainerCallback):
         while self._passes:
             self._window.add(self._passes.pop())
 
-    on_step_end = on_substep_end
+    # Before the optimizer's step the GPU is still busy with the backward pass, so the host has time for this.
+    on_pre_optimizer_step = on_step_end = on_substep_end
 
     def on_optimizer_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any

@@ -136,7 +136,7 @@ class JoinedPasses(Trainer):
                 joined = joined._replace(weights=[1.0] * len(joined.weights))
             with (
                 nullcontext() if is_last else self.accelerator.no_sync(model),
-                replaced(self._observer, "micro_batches", joined),
+                replaced(self._observer, "micro_batches", joined if len(joined.lengths) > 1 else None),
                 replaced(backbone.router_loss, "task_loss", task_loss),
             ):
                 losses.append(step(model, inputs, label_count))

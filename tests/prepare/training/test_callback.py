@@ -120,11 +120,11 @@ def test_the_advice_on_a_collapse_fits_whether_the_routers_train(frozen, tmp_pat
 
 def test_host_does_not_wait_between_logs(tmp_path, device):
     class Watched(LoadBalancingCallback):
-        def on_step_end(self, *args, **kwargs):
+        def on_pre_optimizer_step(self, *args, **kwargs):
             torch.cuda.set_sync_debug_mode("error") if device == "cuda" else None
             try:
                 with Recorder():
-                    super().on_step_end(*args, **kwargs)
+                    super().on_pre_optimizer_step(*args, **kwargs)
             finally:
                 torch.cuda.set_sync_debug_mode("default") if device == "cuda" else None
 
