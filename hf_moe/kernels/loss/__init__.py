@@ -1,18 +1,12 @@
 """The cross-entropy of logits together with its gradient, in one launch and in the logits' own memory."""
 
-from typing import NamedTuple
-
 from torch import Tensor
 
 from hf_moe.kernels.backend import backend_for
+from hf_moe.kernels.loss.scoring import Scoring
 from hf_moe.kernels.triton_support import triton_obstacle
 
-
-class Scoring(NamedTuple):
-    """How a logit x becomes the score that the softmax takes: `scale * x`, or else `cap * tanh(scale * x)`."""
-
-    scale: float = 1.0
-    cap: float | None = None
+__all__ = ["Scoring", "has_kernel", "replace_by_gradient"]
 
 
 def has_kernel(logits: Tensor) -> bool:

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hf_moe.kernels.loss import Scoring
+from hf_moe.kernels.loss.scoring import Scoring
 
 _LARGEST_BLOCK, _LOGITS_PER_WARP = 8192, 1024
 
