@@ -1,6 +1,6 @@
 """Reading from the call stack what Transformers, PEFT and TRL do not tell a model.
 
-The names of functions and arguments here hold in Transformers 5.17 to 5.27, PEFT 0.21 to 0.22 and TRL 1.20.
+The names of functions and arguments here hold in Transformers 5.17 to 5.27, PEFT 0.21 to 0.22 and TRL 1.20 to 1.21.
 """
 
 import sys

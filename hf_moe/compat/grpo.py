@@ -1,4 +1,4 @@
-"""The private names by which TRL's GRPOTrainer scores a micro-batch. They hold in TRL 1.20."""
+"""The private names by which TRL's GRPOTrainer scores a micro-batch. They hold in TRL 1.20 to 1.21."""
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager

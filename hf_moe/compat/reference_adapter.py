@@ -1,6 +1,6 @@
 """The frozen copy of an adapter that TRL's trainers use as their reference, for a model that is sharded.
 
-TRL adds it as a trainer is built, but a sharded model can take no new weights by then. This holds in TRL 1.20.
+TRL adds it as a trainer is built, but a sharded model can take no new weights by then. This holds in TRL 1.20 to 1.21.
 """
 
 from collections.abc import Iterator

@@ -1,15 +1,17 @@
 """Fitting TRL's trainers into a run, which has its own data, card and reference model.
 
-The private names here hold in TRL 1.20.
+The private names here hold in TRL 1.20 to 1.21.
 """
 
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib import metadata
 from types import ModuleType
 from typing import Any
 
 import torch
+from packaging.version import Version
 from torch.utils.data import Sampler
 
 from hf_moe.compat.reference_passes import ReferenceSwitches
@@ -120,8 +122,11 @@ class GRPOInRun(InRun):
         rows = [{name: value for name, value in row.items() if name != "prompt_ids"} for row in rows]
         return super()._generate_and_score_completions(rows)  # type: ignore[misc]
 
-    def _tokenize_prompts(self, _: list[Any]) -> tuple[list[list[int]], None, dict[str, Any]]:
-        return self._prompt_ids, None, {}  # with no images, and no inputs for them
+    def _tokenize_prompts(self, _: list[Any]) -> tuple[Any, ...]:
+        """Return the rows' ids, and no images. TRL 1.20 also wants the images' inputs."""
+        if Version(metadata.version("trl")).release < (1, 21):
+            return self._prompt_ids, None, {}
+        return self._prompt_ids, None
 
     def _get_train_sampler(self, dataset: Any = None) -> Sampler:
         sampler = super()._get_train_sampler(dataset)  # type: ignore[misc]

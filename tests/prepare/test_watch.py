@@ -9,6 +9,7 @@ import pytest
 import torch
 from peft import inject_adapter_in_model
 from transformers import Trainer
+from transformers.core_model_loading import revert_weight_conversion
 from trl.generation.vllm_generation import VLLMGeneration
 
 from hf_moe import LoadBalancingCallback, dequantize_experts, find_moe, prepare_moe, quantize_experts
@@ -71,7 +72,10 @@ def test_trl_is_refused_quantized_experts_for_vllm_and_gets_merged_weights_once_
         weights_for_vllm(model)
     dequantize_experts(model)
     sent = weights_for_vllm(model)
-    torch.testing.assert_close(sent, dict(model.merge_and_unload().named_parameters()))
+    expected = dict((merged := model.merge_and_unload()).named_parameters())
+    if hasattr(VLLMGeneration, "_iter_model_params"):  # From 1.21 on, TRL sends them in the checkpoint's layout.
+        expected = revert_weight_conversion(merged, expected)
+    torch.testing.assert_close(sent, expected)
 
 
 def test_a_trainer_that_attaches_itself_is_not_looked_for(tmp_path, monkeypatch):

@@ -1,7 +1,7 @@
 """`RoutingReplayMixin`: TRL's `GRPOTrainer` trains on the experts that its rollouts took.
 
 A rollout's route is (tokens, layers, k) on the host, without padding. The routes travel in TRL's batch as a list, which
-it shuffles and splits with the rest. The mixin overrides private methods of the trainer, as they are in TRL 1.20.
+it shuffles and splits with the rest. The mixin overrides private methods, as they are in TRL 1.20 to 1.21.
 """
 
 from collections.abc import Callable, Iterator, Sequence
