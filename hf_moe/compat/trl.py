@@ -14,10 +14,9 @@ import torch
 from packaging.version import Version
 from torch.utils.data import Sampler
 
+from hf_moe.compat.reference_adapter import REFERENCE, fill_reference_adapter
 from hf_moe.compat.reference_passes import ReferenceSwitches
 from hf_moe.compat.trainer import replaced
-
-_REFERENCE_ADAPTER = "ref"
 
 
 class InRun:
@@ -40,8 +39,11 @@ class InRun:
             replaced(model, "is_loaded_in_4bit", False),
         ):
             super().__init__(model=model, **options)  # type: ignore[call-arg]
-        if not has_trained_adapter and _REFERENCE_ADAPTER in getattr(model, "peft_config", ()):
-            model.delete_adapter(_REFERENCE_ADAPTER)
+        if REFERENCE in getattr(model, "peft_config", ()):
+            if has_trained_adapter:
+                fill_reference_adapter(model)
+            else:
+                model.delete_adapter(REFERENCE)
         self._switches = ReferenceSwitches(model)
 
     def training_step(self, *arguments: Any, **options: Any) -> Any:

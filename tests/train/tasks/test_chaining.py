@@ -1,5 +1,6 @@
 """A run whose model is an adapter goes on from it, on its base as it was trained."""
 
+import math
 import shutil
 from pathlib import Path
 
@@ -79,3 +80,11 @@ def test_a_run_does_not_resume_on_a_changed_adapter_or_base(monkeypatch):
     furnish(seed=1)
     with pytest.raises(SystemExit, match="not the model that the adapter earlier was trained on"):
         train("dpo", model_name_or_path="earlier")
+
+
+def test_the_reference_has_the_adapters_embeddings_too():
+    model = prepare_moe(AutoModelForCausalLM.from_pretrained("moe"))
+    targets = {"target_modules": ["embed_tokens"], "target_parameters": []}
+    adapt(model, **targets, task_type="CAUSAL_LM").save_pretrained("earlier", save_embedding_layers=False)
+    train("dpo", model_name_or_path="earlier", max_steps=1)
+    assert history("out", "eval_loss")[0] == pytest.approx(math.log(2))
