@@ -7,6 +7,8 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
+_IGNORED_BY_DDP = "_ddp_params_and_buffers_to_ignore"
+
 
 class SeesConversions(nn.Module):
     """A module that can act before and after `to`, `cuda`, `bfloat16` and their like."""
@@ -37,8 +39,11 @@ def convert_through(module: nn.Module, around: Callable[..., None] | None) -> No
 
 
 def hide_from_ddp(model: nn.Module, keys_of: Callable[[nn.Module], Iterable[str]]) -> None:
-    """Have DDP pass over the parameters `keys_of(model)`, as they are when it wraps `model` or a wrapper of it."""
-    vars(model)["_ddp_params_and_buffers_to_ignore"] = _IgnoredKeys(model, keys_of)
+    """Have DDP pass over the parameters `keys_of(model)`, as they are when it wraps `model` or a wrapper of it.
+
+    The keys that DDP was told to ignore before are still ignored.
+    """
+    vars(model)[_IGNORED_BY_DDP] = _IgnoredKeys(model, keys_of, earlier=vars(model).get(_IGNORED_BY_DDP, ()))
 
 
 class _Attribute:
@@ -63,5 +68,13 @@ class _IgnoredKeys(_Attribute):
     # PEFT and torch.compile pass on the attributes of the model that they wrap, but prefix its keys.
     _PREFIXES = ("", "base_model.model.", "_orig_mod.", "_orig_mod.base_model.model.")
 
+    def __init__(self, module: nn.Module, keys_of: Callable[..., Iterable[str]], earlier: Iterable[str]) -> None:
+        super().__init__(module, keys_of)
+        self._earlier = earlier
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._module(), self._function, self._earlier)
+
     def __iter__(self) -> Iterator[str]:
-        return (prefix + key for key in self._function(self._module()) for prefix in self._PREFIXES)
+        yield from self._earlier
+        yield from (prefix + key for key in self._function(self._module()) for prefix in self._PREFIXES)

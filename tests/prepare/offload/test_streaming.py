@@ -1,5 +1,6 @@
 """An offloaded model computes what the resident one does, bit for bit."""
 
+import copy
 import gc
 import math
 import weakref
@@ -235,6 +236,15 @@ def _step_under_ddp(device):
 
 def test_ddp_passes_over_the_offloaded_weights(device):
     assert run_ranks(2, _step_under_ddp, device, device=device) == [True, True]
+
+
+def test_ddp_still_ignores_what_it_was_told_to_before_and_so_for_a_copy():
+    layers = torch.nn.Sequential(*(site.module for site in find_moe(resident("cpu", name="gpt2"))))
+    untold = offload_experts(copy.deepcopy(layers))
+    ours = set(untold._ddp_params_and_buffers_to_ignore)
+    torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(layers, ["a_buffer"])
+    for model in (offload_experts(layers), copy.deepcopy(layers)):
+        assert ours and set(model._ddp_params_and_buffers_to_ignore) == ours | {"a_buffer"}
 
 
 def test_a_merged_adapter_reaches_the_next_pass(device):
