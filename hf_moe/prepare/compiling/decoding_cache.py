@@ -11,6 +11,7 @@ from transformers import Cache, DynamicCache, StaticLayer, cache_utils
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer
 
 from hf_moe.compat.decoding import copy_token_count
+from hf_moe.prepare.rounding import round_up
 
 LEAST_CAPACITY = 256
 _ATTENTION_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
@@ -26,8 +27,7 @@ def can_replace(cache: Any) -> bool:
 
 def cache_capacity(tokens: int) -> int:
     """Return the positions that are allocated for a row whose prompt and budget together have so many tokens."""
-    step = LEAST_CAPACITY // 4
-    return max(LEAST_CAPACITY, -(-tokens // step) * step)
+    return max(LEAST_CAPACITY, round_up(tokens, LEAST_CAPACITY // 4))
 
 
 class GrowingCache(Cache):

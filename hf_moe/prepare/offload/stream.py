@@ -18,6 +18,7 @@ from hf_moe.compat.autograd import in_backward
 from hf_moe.compat.conversion import parameter_table
 from hf_moe.nn.projections import OWNER, owner_of, weight_names
 from hf_moe.prepare.offload.host_memory import laid_out_like, mapped, pinned
+from hf_moe.prepare.rounding import round_up
 
 BUFFERS = 2
 """One buffer is read while the other is filled. The copies follow each other without a gap, so more would not help."""
@@ -209,7 +210,7 @@ class _Buffers:
 
 
 def _aligned_bytes(tensor: Tensor) -> int:
-    return -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
+    return round_up(tensor.nbytes, _ALIGNMENT)
 
 
 def _carved(weights: Weights, memory: Tensor) -> dict[str, Tensor]:
