@@ -91,6 +91,13 @@ def save_adapter(folder, format=None):
     adapt(model, target_modules=["q_proj"], task_type="CAUSAL_LM").save_pretrained(folder)
 
 
+def save_adapter_of_embeddings(folder):
+    """Save an adapter on `moe` whose weights' names end in the adapter's own name, as only an embedding's do."""
+    model = hf_moe.prepare_moe(AutoModelForCausalLM.from_pretrained("moe"))
+    targets = {"target_modules": ["embed_tokens"], "target_parameters": []}
+    adapt(model, **targets, task_type="CAUSAL_LM").save_pretrained(folder, save_embedding_layers=False)
+
+
 def command(task, *flags, **settings):
     paths = {"dataset_name": f"{task}.jsonl", "eval_dataset_name": f"{task}-held-out.jsonl", "output_dir": "out"}
     settings = (

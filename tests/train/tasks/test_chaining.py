@@ -16,7 +16,7 @@ from hf_moe.train.run import run_recipe
 from tests.helpers import perturb, random_ids, slow_but, tiny_moe
 from tests.prepare.experts.models import adapt
 from tests.train.commands import IN_WORKSPACE, history, interrupt
-from tests.train.tasks.runs import command, furnish, save_adapter, train
+from tests.train.tasks.runs import command, furnish, save_adapter, save_adapter_of_embeddings, train
 
 pytestmark = IN_WORKSPACE
 
@@ -83,8 +83,6 @@ def test_a_run_does_not_resume_on_a_changed_adapter_or_base(monkeypatch):
 
 
 def test_the_reference_has_the_adapters_embeddings_too():
-    model = prepare_moe(AutoModelForCausalLM.from_pretrained("moe"))
-    targets = {"target_modules": ["embed_tokens"], "target_parameters": []}
-    adapt(model, **targets, task_type="CAUSAL_LM").save_pretrained("earlier", save_embedding_layers=False)
+    save_adapter_of_embeddings("earlier")
     train("dpo", model_name_or_path="earlier", max_steps=1)
     assert history("out", "eval_loss")[0] == pytest.approx(math.log(2))

@@ -1,5 +1,6 @@
 """Under expert parallelism a task learns what it does under plain data parallelism on as many ranks."""
 
+import math
 import os
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from torch import distributed
 
 from tests.ranks import run_ranks
 from tests.train.commands import IN_WORKSPACE, history, interrupt
-from tests.train.tasks.runs import error_of_change, train
+from tests.train.tasks.runs import error_of_change, save_adapter_of_embeddings, train
 from tests.train.tasks.test_every_task import start
 
 pytestmark = [*IN_WORKSPACE, pytest.mark.slow]
@@ -47,3 +48,14 @@ def test_two_ranks_that_share_the_experts_train_as_two_replicas_do(task, begins,
     assert all(history("plain", "grad_norm").values())
     assert history("out", "grad_norm") == pytest.approx(history("plain", "grad_norm"), rel=1e-3)
     assert error_of_change(weights_in("out"), weights_in("plain"), weights_in("plain/checkpoint-2")) < 1e-3
+
+
+def sharded_dpo_from(folder, adapter):
+    os.chdir(folder)
+    train("dpo", model_name_or_path=adapter, max_steps=1, expert_parallel_size=2)
+
+
+def test_the_reference_of_a_sharded_model_has_the_adapters_embeddings_too(workspace):
+    save_adapter_of_embeddings("earlier")
+    run_ranks(2, sharded_dpo_from, workspace, "earlier")
+    assert history("out", "eval_loss")[0] == pytest.approx(math.log(2))
