@@ -1,9 +1,11 @@
 """Inputs for the mixers' operations, their definitions token by token, and a comparison of results and gradients."""
 
 from functools import partial
+from unittest.mock import patch
 
 import torch
 from torch.nn import functional
+from torch.testing import assert_close
 
 from hf_moe.kernels.mixers import causal_conv, causal_conv_step, linear_attention, linear_attention_step
 
@@ -96,6 +98,24 @@ def check_recurrence(device, dtype, shape, delta_rule, function=linear_attention
     for each in (results, expected):  # Errors that lean one way would add up in this, which A_log's gradient is.
         each["gradient of the rates"] = (each["gradient of log_decay"] * inputs["log_decay"]).sum(1)
     assert_near(results, expected, dtype)
+
+
+def check_stretches(device, dtype, sizes, delta_rule):
+    """However many stretches the kernels cut a row into, they give the bits of a scan of the whole row."""
+    from hf_moe.kernels.mixers.triton import recurrence as launcher
+
+    starts_by_row = [(3, 64, 191, 192, 400), (200,), (330,), ()]
+    seq_idx = torch.stack([torch.bucketize(torch.arange(410), torch.tensor(row), right=True) for row in starts_by_row])
+    function = partial(linear_attention, delta_rule=delta_rule, seq_idx=seq_idx.to(device))
+    inputs = recurrence_inputs(device, dtype, *seq_idx.shape, *sizes)
+
+    def results(stretches):
+        heads, _, _, width = sizes
+        with patch.object(launcher, "SCAN_PROGRAMS", stretches * len(seq_idx) * heads * width // 64):
+            return with_gradients(function, inputs)
+
+    in_stretches = [results(count) for count in (7, 3)]  # These come first, so that they find no results in memory.
+    assert_close(in_stretches, [results(1)] * 2, rtol=0, atol=0)
 
 
 def check_recurrence_steps(device, dtype, shape, delta_rule, step=linear_attention_step):

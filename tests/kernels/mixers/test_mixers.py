@@ -134,6 +134,13 @@ def test_the_recurrence_kernels(kernels, name):
 
 
 @pytest.mark.gpu
+@pytest.mark.sanitize
+@pytest.mark.parametrize(("delta_rule", "sizes"), [QWEN, NEMOTRON])
+def test_stretches_of_a_row_give_the_results_of_the_whole_row(kernels, delta_rule, sizes):
+    cases.check_stretches(kernels, torch.bfloat16, sizes, delta_rule)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(("delta_rule", "sizes"), [QWEN, NEMOTRON])
 def test_on_a_full_gpu_the_kernels_match_the_reference_and_repeat_exactly(kernels, delta_rule, sizes):
     inputs = cases.recurrence_inputs(kernels, torch.bfloat16, 3, 2049, *sizes)

@@ -30,6 +30,8 @@ def interpret():
     for delta_rule, shape in [(True, (2, 130, 2, 1, 128, 128)), (False, (1, 70, 6, 2, 128, 64))]:
         cases.check_recurrence("cpu", torch.float16, shape, delta_rule)
         cases.check_recurrence_steps("cpu", torch.float16, (2, 2, *shape[2:]), delta_rule)
+    for delta_rule in (True, False):
+        cases.check_stretches("cpu", torch.float16, (1, 1, 64, 64), delta_rule)
     for taps, bias_and_silu in [(4, True), (3, False)]:
         cases.check_conv("cpu", torch.float16, (2, 37, 136, taps), bias_and_silu, bias_and_silu, packed=True)
         cases.check_conv_steps("cpu", torch.float16, (2, 4, 136, taps), bias_and_silu, bias_and_silu)

@@ -24,6 +24,7 @@ from hf_moe.kernels.mixers.triton.tiles import (
     row_tokens,
     store_rows,
     store_transposed,
+    stretch_of_row,
 )
 
 
@@ -74,35 +75,41 @@ def hf_moe_scan_backward(
     BLOCK: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Carry `BLOCK` rows of the gradient of one head's state back along a row, transposed as in `hf_moe_scan`.
+    """Carry `BLOCK` rows of the gradient of one head's state back along a stretch, transposed as in `hf_moe_scan`.
 
-    Store the values' gradient, and that of the state that leaves each chunk.
+    Store the values' gradient, and that of the state that leaves each chunk. The chunk at a cut gives the earlier
+    stretch its gradient, and is stored by the later one.
     """
     row_and_head, columns = program_and_columns(V, BLOCK)
     row, head, chunks, whole_key = row_and_head // H, row_and_head % H, tl.cdiv(length, CHUNK), tl.arange(0, K)
-    grad_state = tl.load(block_of(grad_last_state + row_and_head * V * K, columns, whole_key, K))
-    for done in tl.range(chunks, num_stages=STAGES):
-        chunk = chunks - 1 - done
-        tile = (row * chunks + chunk) * H + head
+    first, last = stretch_of_row(gates, row, head, chunks, H)
+    opens_row, closes_row = first == 0, last == chunks - 1
+    if first == last and not opens_row:
+        return
+    own_block = block_of(row_and_head * V * K, columns, whole_key, K)
+    grad_state = tl.load(grad_last_state + own_block, mask=closes_row, other=0.0)
+    for done in tl.range(last + 1 - first, num_stages=STAGES):
+        chunk = last - done
+        tile, is_own = (row * chunks + chunk) * H + head, closes_row | (chunk < last)
         tokens, present = row_tokens(row, chunk, length)
         queries = load_rows(query, tokens * G + head // (H // G), present, whole_key, K)
         keys = load_rows(key, tokens * G + head // (H // G), present, whole_key, K)
         grad_read = load_transposed(grad_output, tokens * H + head, present, columns, V)
         grad_written = load_transposed(grad_within, tokens * H + head, present, columns, V).to(tl.float32)
         rounded_grad_state = grad_state.to(keys.dtype)
-        tl.store(block_of(grad_states + tile * V * K, columns, whole_key, K), rounded_grad_state)
+        tl.store(block_of(grad_states + tile * V * K, columns, whole_key, K), rounded_grad_state, mask=is_own)
 
         grad_written += tl.dot(rounded_grad_state, tl.trans(keys)) * gate(gates, tile, TO_END)[None, :]
         if DELTA_RULE:
             grad_written = tl.dot(grad_written.to(keys.dtype), tl.load(inverse_of(inverses, tile)))
         grad_written *= gate(gates, tile, STRENGTH)[None, :]
-        store_transposed(grad_value, tokens * H + head, present, columns, V, grad_written)
+        store_transposed(grad_value, tokens * H + head, present & is_own, columns, V, grad_written)
 
         from_start = gate(gates, tile, FROM_START)[None, :]
         grad_state = tl.dot((grad_read * from_start).to(keys.dtype), queries, grad_state * decay_across(gates, tile))
         if DELTA_RULE:
             grad_state = tl.dot((grad_written * -from_start).to(keys.dtype), keys, grad_state)
-    tl.store(block_of(grad_first_state + row_and_head * V * K, columns, whole_key, K), grad_state)
+    tl.store(grad_first_state + own_block, grad_state, mask=opens_row)
 
 
 @triton.jit(do_not_specialize=["length"])

@@ -20,6 +20,7 @@ from hf_moe.kernels.mixers.triton.tiles import (
     row_tokens,
     store_rows,
     store_transposed,
+    stretch_of_row,
 )
 
 
@@ -74,31 +75,38 @@ def hf_moe_scan(
     BLOCK: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Carry `BLOCK` rows of one head's state along a row. Store each chunk's updates, and the state that enters it.
+    """Carry `BLOCK` rows of one head's state along a stretch. Store each chunk's updates, and the state entering it.
+
+    The chunk at a cut gives the later stretch its state, and is stored by the earlier one.
 
     Updates are computed transposed, so that each result is the next product's left operand and stays in registers.
     """
     row_and_head, columns = program_and_columns(V, BLOCK)
     row, head, chunks, whole_key = row_and_head // H, row_and_head % H, tl.cdiv(length, CHUNK), tl.arange(0, K)
-    state = tl.load(block_of(first_state + row_and_head * V * K, columns, whole_key, K))
-    for chunk in tl.range(chunks, num_stages=STAGES):
-        tile = (row * chunks + chunk) * H + head
+    first, last = stretch_of_row(gates, row, head, chunks, H)
+    opens_row, closes_row = first == 0, last == chunks - 1
+    if first == last and not opens_row:
+        return
+    own_block = block_of(row_and_head * V * K, columns, whole_key, K)
+    state = tl.load(first_state + own_block, mask=opens_row, other=0.0)
+    for chunk in tl.range(first, last + 1, num_stages=STAGES):
+        tile, is_own = (row * chunks + chunk) * H + head, opens_row | (chunk > first)
         tokens, present = row_tokens(row, chunk, length)
         keys = load_rows(key, tokens * G + head // (H // G), present, whole_key, K)
         written = load_transposed(value, tokens * H + head, present, columns, V).to(tl.float32)
         rounded_state = state.to(keys.dtype)
-        tl.store(block_of(states + tile * V * K, columns, whole_key, K), rounded_state)
+        tl.store(block_of(states + tile * V * K, columns, whole_key, K), rounded_state, mask=is_own)
 
         if DELTA_RULE:
             written -= tl.dot(rounded_state, tl.trans(keys)) * gate(gates, tile, FROM_START)[None, :]
         written *= gate(gates, tile, STRENGTH)[None, :]
         if DELTA_RULE:
             written = tl.dot(written.to(keys.dtype), tl.trans(tl.load(inverse_of(inverses, tile))))
-        store_transposed(updates, tokens * H + head, present, columns, V, written)
+        store_transposed(updates, tokens * H + head, present & is_own, columns, V, written)
 
         written *= gate(gates, tile, TO_END)[None, :]
         state = tl.dot(written.to(keys.dtype), keys, state * decay_across(gates, tile))
-    tl.store(block_of(last_state + row_and_head * V * K, columns, whole_key, K), state)
+    tl.store(last_state + own_block, state, mask=closes_row)
 
 
 @triton.jit(do_not_specialize=["length"])

@@ -31,12 +31,15 @@ SETTINGS: dict[Any, dict[str, int]] = {
 """For each kernel, the most columns that one program takes and its pipeline's depth, as timed on an H100."""
 MOST_BUNDLED_HEADS = 8
 """One program sums the gradients of up to this many heads that share their keys. More would leave too few programs."""
+SCAN_PROGRAMS = 1024
+"""A scan cuts its rows into as many stretches as give it about this many programs. Whole rows would leave most of the
+GPU idle, since all examples of a pass may lie in one."""
 
 
 def forward(
     query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, strength: Tensor, state: Tensor, delta_rule: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    batch, length, heads, width = value.shape
+    _, length, _, width = value.shape
     gates = _gates(log_decay, strength)
     tiles, sizes = gates.shape[:3], _sizes(key, value) | {"length": length}
     output, updates, last_state = torch.empty_like(value), torch.empty_like(value), torch.empty_like(state)
@@ -45,7 +48,7 @@ def forward(
 
     if delta_rule:
         hf_moe_invert[(tiles.numel(),)](key, gates, inverses, **sizes)
-    scan = _over_columns(hf_moe_scan, batch * heads, width, **sizes, DELTA_RULE=delta_rule)
+    scan = _over_stretches(hf_moe_scan, tiles, width, **sizes, DELTA_RULE=delta_rule)
     scan(key, value, gates, inverses, state, last_state, states, updates)
     _over_columns(hf_moe_read, tiles.numel(), width, **sizes)(query, key, gates, states, updates, output)
     return output, last_state, states, updates, inverses
@@ -71,7 +74,7 @@ def backward(
     grad_first_state, grad_states = torch.empty_like(grad_state), torch.empty_like(states)
 
     _over_columns(hf_moe_read_backward, tiles.numel(), width, **sizes)(query, key, gates, grad_output, grad_within)
-    scan = _over_columns(hf_moe_scan_backward, batch * heads, width, **sizes, DELTA_RULE=delta_rule)
+    scan = _over_stretches(hf_moe_scan_backward, tiles, width, **sizes, DELTA_RULE=delta_rule)
     scan(query, key, gates, inverses, grad_output, grad_within, grad_state, grad_first_state, grad_states, grad_value)
 
     bundle = math.gcd(heads // groups, MOST_BUNDLED_HEADS)
@@ -111,10 +114,17 @@ def step(
     return output
 
 
-def _over_columns(kernel: Any, sets: int, width: int, **arguments: int) -> Callable[..., None]:
+def _over_stretches(scan: Any, tiles: torch.Size, width: int, **arguments: int) -> Callable[..., None]:
+    """Return a launcher of a `scan` in one set of programs for each head and each stretch of each row."""
+    rows, chunks, heads = tiles
+    stretches = min(chunks, triton.cdiv(SCAN_PROGRAMS, rows * heads * _blocks(scan, width)))
+    return _over_columns(scan, rows * heads, width, stretches, **arguments)
+
+
+def _over_columns(kernel: Any, sets: int, width: int, stretches: int = 1, **arguments: int) -> Callable[..., None]:
     """Return a launcher of `kernel` in `sets` sets of programs, each of which shares out `width` columns."""
     blocks = _blocks(kernel, width)
-    return partial(kernel[(sets * blocks,)], **arguments, **SETTINGS[kernel] | {"BLOCK": width // blocks})
+    return partial(kernel[sets * blocks, stretches], **arguments, **SETTINGS[kernel] | {"BLOCK": width // blocks})
 
 
 def _blocks(kernel: Any, width: int) -> int:

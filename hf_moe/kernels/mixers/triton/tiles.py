@@ -23,6 +23,8 @@ TO_END = tl.constexpr(3)
 STRENGTH = tl.constexpr(4)
 GATES = tl.constexpr(5)
 
+SEARCHED_AT_ONCE = tl.constexpr(128)  # chunks, in the search for a restart
+
 
 @triton.jit(do_not_specialize=["length"])
 def hf_moe_gates(log_decay: tl.tensor, strength: tl.tensor, gates: tl.tensor, length: int, H: tl.constexpr) -> None:
@@ -68,6 +70,35 @@ def program_and_columns(WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.te
     """Consecutive programs share out `WIDTH` columns. Return the number of this one's set, and its own columns."""
     program, blocks = tl.program_id(0), WIDTH // BLOCK
     return (program // blocks).to(tl.int64), program % blocks * BLOCK + tl.arange(0, BLOCK)
+
+
+@triton.jit
+def stretch_of_row(
+    gates: tl.tensor, row: tl.tensor, head: tl.tensor, chunks: tl.tensor, H: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return the first and the last chunk of this program's stretch of a row. The grid's second axis counts stretches.
+
+    No state passes through a chunk that holds a restart, and no gradient. So a row can be cut there, and its stretches
+    scanned side by side. The row is divided evenly, and each cut then moves on to the next such chunk. That chunk lies
+    in both stretches. A program whose two cuts meet has nothing to do.
+    """
+    stretch, even_length = tl.program_id(1), tl.cdiv(chunks, tl.num_programs(1))
+    first = tl.where(stretch == 0, 0, _next_restart(gates, row, head, stretch * even_length, chunks, H))
+    return first, _next_restart(gates, row, head, (stretch + 1) * even_length, chunks, H)
+
+
+@triton.jit
+def _next_restart(
+    gates: tl.tensor, row: tl.tensor, head: tl.tensor, start: tl.tensor, chunks: tl.tensor, H: tl.constexpr
+) -> tl.tensor:
+    """Return the first chunk from `start` on that holds a restart, or else the last of the row's `chunks`."""
+    found = chunks - 1
+    for offset in range(start, chunks, SEARCHED_AT_ONCE):
+        candidates = offset + tl.arange(0, SEARCHED_AT_ONCE)
+        tiles = (row * chunks + candidates) * H + head
+        restarts = tl.load(gates + (tiles * GATES + RESTARTS) * CHUNK + CHUNK - 1, mask=candidates < chunks, other=0.0)
+        found = tl.minimum(found, tl.min(tl.where(restarts > 0, candidates, found)))
+    return found
 
 
 @triton.jit
