@@ -6,7 +6,6 @@ all Triton kernels for it to see that they fit.
 """
 
 from functools import cache
-from importlib.util import find_spec
 from typing import NamedTuple
 
 from hf_moe.kernels.cuda.generations import GENERATIONS
@@ -43,5 +42,3 @@ def imitate(name, patch):
     patch.setattr(driver, "gpu", cache(lambda index: HeldGpu(index, card)))
     patch.setattr(compiler, "architecture", lambda capability: "compute_{}{}".format(*capability))
     patch.setitem(GENERATIONS, "sm90", GENERATIONS["sm90"]._replace(runs_on=lambda _: False))
-    if find_spec("triton"):
-        patch.setattr("hf_moe.kernels.attention.launch._is_roomy", lambda _: False)

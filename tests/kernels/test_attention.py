@@ -79,8 +79,9 @@ def test_bfloat16_matches_the_softmax(case):
 
 
 @pytest.mark.gpu
-def test_one_long_example_in_float16():
-    check(attend_on_triton, "cuda", torch.float16, lengths=[4099], width=128, value_width=128)
+@pytest.mark.parametrize("width", [128, 256, 512])
+def test_one_long_example_in_float16(width):
+    check(attend_on_triton, "cuda", torch.float16, lengths=[4099], width=width, value_width=width)
 
 
 def test_plain_pytorch_runs_when_it_is_chosen_although_triton_could(device, monkeypatch):
@@ -102,29 +103,33 @@ def test_the_kernels_match_the_softmax_in_tritons_interpreter():
 @pytest.mark.slow
 @pytest.mark.parametrize("head_bytes", [128, 256, 512, 1024])
 @pytest.mark.parametrize(
-    ("capability", "shared_kib", "dtype"), [(90, 227, "bf16"), (80, 163, "bf16"), (86, 99, "bf16"), (86, 99, "fp32")]
+    ("capability", "dtype"), [(100, "bf16"), (90, "bf16"), (80, "bf16"), (86, "bf16"), (86, "fp32")]
 )
-def test_the_tiles_fit_the_shared_memory(capability, shared_kib, dtype, head_bytes):
+def test_the_tiles_fit_the_shared_memory(capability, dtype, head_bytes):
     import triton
     from triton.backends.compiler import GPUTarget
 
     from hf_moe.kernels.attention import launch, programs
+    from tests.kernels.triton_without_gpu import SHARED_KIB
 
     like = torch.empty(1, 8, head_bytes // (2 if dtype == "bf16" else 4))
     types = {"spans": "*i32", "scale": "fp32", "dropout": "fp32", "window": "i32", "length": "i32"}
     types |= dict.fromkeys(["sinks", "logsumexp", "output_dots"], "*fp32")
-    table = launch.ROOMY_TILES if shared_kib * 1024 >= launch.ROOMY_SHARED_BYTES else launch.COMPACT_TILES
-    for name, tiles in table[head_bytes]._asdict().items():
+    shared_bytes = 1024 * SHARED_KIB[capability]
+    for name, tiles in launch.table_for(divmod(capability, 10), shared_bytes)[head_bytes]._asdict().items():
         kernel = getattr(programs, f"hf_moe_{name}")
         fixed = launch.constants(launch.Problem(like, like, like, *[None] * 5), tiles) | {"seed": None}
         signature = {arg: "constexpr" if arg in fixed else types.get(arg, f"*{dtype}") for arg in kernel.arg_names}
         aligned = {(at,): [["tt.divisibility", 16]] for at, kind in enumerate(signature.values()) if "*" in kind}
         source = triton.compiler.ASTSource(kernel, signature, fixed, aligned)
         options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
-        assert triton.compile(source, GPUTarget("cuda", capability, 32), options).metadata.shared <= shared_kib * 1024
+        assert triton.compile(source, GPUTarget("cuda", capability, 32), options).metadata.shared <= shared_bytes
 
 
 if __name__ == "__main__":
+    from tests.kernels.triton_without_gpu import mend_interpreter
+
+    mend_interpreter()
     for options in list(CASES.values())[:5]:
         check(attend_on_triton, "cpu", torch.float32, **options)
     check_dropout(attend_on_triton, "cpu")

@@ -50,7 +50,7 @@ def test_the_kernels_match_their_references_in_tritons_interpreter():
 @pytest.mark.parametrize("capability", [80, 86, 120])
 def test_the_kernels_compile_and_fit_the_shared_memory(capability):
     from hf_moe.kernels.decoding import programs
-    from tests.kernels.triton_compiling import compiling_for
+    from tests.kernels.triton_without_gpu import compiling_for
 
     x, angles = torch.zeros(1, 8192, dtype=torch.bfloat16), torch.zeros(1, 1, 256, dtype=torch.bfloat16)
     with compiling_for(capability):
@@ -61,5 +61,8 @@ def test_the_kernels_compile_and_fit_the_shared_memory(capability):
 
 
 if __name__ == "__main__":
+    from tests.kernels.triton_without_gpu import mend_interpreter
+
+    mend_interpreter()
     check_programs("cpu", torch.float32)
     check_programs("cpu", torch.float16)

@@ -53,7 +53,7 @@ def test_the_kernel_gives_them_in_tritons_interpreter():
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", [80, 86, 90, 120])
 def test_the_kernel_compiles_for_other_cards(capability):
-    from tests.kernels.triton_compiling import compiling_for
+    from tests.kernels.triton_without_gpu import compiling_for
 
     with compiling_for(capability):
         for classes, width, scoring in CASES:

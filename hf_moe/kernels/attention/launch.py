@@ -1,6 +1,5 @@
 """The tile sizes of the attention kernels, and their launches. Importing this imports Triton."""
 
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +7,7 @@ import triton
 from torch import Tensor
 
 from hf_moe.kernels.attention import programs
+from hf_moe.kernels.runtime import driver
 
 
 class Problem(NamedTuple):
@@ -38,14 +38,16 @@ class KernelTiles(NamedTuple):
     key_gradient: Tiles
 
 
-# Both tables go by the bytes of one head of one token, rounded up to a power of two.
+# The tables go by the bytes of one head of one token, rounded up to a power of two.
 ROOMY_TILES = {
     128: KernelTiles(Tiles(128, 64, 4, 3), Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3)),
     256: KernelTiles(Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 2), Tiles(64, 64, 4, 2)),
     512: KernelTiles(Tiles(128, 64, 8, 2), Tiles(64, 32, 4, 2), Tiles(64, 32, 8, 2)),
-    1024: KernelTiles(Tiles(64, 32, 8, 2), Tiles(32, 32, 8, 1), Tiles(16, 32, 8, 1)),
+    1024: KernelTiles(Tiles(64, 32, 8, 2), Tiles(64, 32, 8, 1), Tiles(32, 32, 8, 2)),
 }
-"""The tiles for a GPU with `ROOMY_SHARED_BYTES` of shared memory, as Hopper has."""
+"""The tiles for a GPU with `ROOMY_SHARED_BYTES` of shared memory, as Hopper and the B200 have."""
+HOPPER_TILES = ROOMY_TILES | {512: KernelTiles(Tiles(128, 64, 8, 2), Tiles(128, 32, 8, 3), Tiles(64, 64, 8, 2))}
+"""On an H200 these larger tiles save a quarter of the backward pass. A B200 would need too much shared memory."""
 COMPACT_TILES = {
     128: KernelTiles(Tiles(64, 64, 4, 2), Tiles(64, 32, 4, 2), Tiles(64, 32, 4, 2)),
     256: KernelTiles(Tiles(64, 32, 4, 2), Tiles(64, 32, 4, 2), Tiles(32, 32, 4, 2)),
@@ -84,6 +86,13 @@ def constants(problem: Problem, tiles: Tiles) -> dict[str, Any]:
     return sizes | {"D_TILE": _tile_width(width), "V_TILE": _tile_width(value_width)}
 
 
+def table_for(capability: tuple[int, int], shared_bytes: int) -> dict[int, KernelTiles]:
+    """Return the tiles for 16-bit heads on a GPU whose programs may have `shared_bytes` of shared memory."""
+    if shared_bytes < ROOMY_SHARED_BYTES:
+        return COMPACT_TILES
+    return HOPPER_TILES if capability == (9, 0) else ROOMY_TILES
+
+
 def _launch(kernel: Any, tiles: Tiles, problem: Problem, *tensors: Tensor | None) -> None:
     tokens, heads, _ = problem.query.shape
     with torch.cuda.device_of(problem.query):
@@ -94,17 +103,12 @@ def _launch(kernel: Any, tiles: Tiles, problem: Problem, *tensors: Tensor | None
 
 def _tiles(problem: Problem) -> KernelTiles:
     query, value = problem.query, problem.value
-    table = ROOMY_TILES if query.itemsize == 2 and _is_roomy(query.device) else COMPACT_TILES
+    table = COMPACT_TILES
+    if query.is_cuda and query.itemsize == 2:
+        gpu = driver.gpu(query.device.index)
+        table = table_for(gpu.capability, gpu.shared_bytes)
     return table[max(128, _tile_width(max(query.shape[2], value.shape[2])) * query.itemsize)]
 
 
 def _tile_width(width: int) -> int:
     return max(16, 1 << (width - 1).bit_length())
-
-
-@cache
-def _is_roomy(device: torch.device) -> bool:
-    if device.type != "cuda":
-        return False
-    properties: Any = torch.cuda.get_device_properties(device)  # torch's annotations lack this field.
-    return properties.shared_memory_per_block_optin >= ROOMY_SHARED_BYTES

@@ -14,18 +14,11 @@ import triton
 from hf_moe.kernels.mixers import convolution, recurrence
 from hf_moe.kernels.mixers.triton import verification
 from tests.kernels.mixers import cases
-from tests.kernels.triton_compiling import compiling_for
+from tests.kernels.triton_without_gpu import compiling_for, mend_interpreter
 
 
 def interpret():
-    from triton.runtime import interpreter
-
-    def patch_tensor(tensor, scope, original=interpreter._patch_lang_tensor):
-        """Triton 3.6 calls int() on a loop's bound, an array of one element, which NumPy no longer allows."""
-        original(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
-
-    interpreter._patch_lang_tensor = patch_tensor
+    mend_interpreter()
     torch.manual_seed(0)
     for delta_rule, shape in [(True, (2, 130, 2, 1, 128, 128)), (False, (1, 70, 6, 2, 128, 64))]:
         cases.check_recurrence("cpu", torch.float16, shape, delta_rule)

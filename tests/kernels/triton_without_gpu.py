@@ -1,4 +1,4 @@
-"""Compiles Triton kernels for a GPU that is not there, to see that they fit its shared memory."""
+"""Interprets Triton kernels, or compiles them for a GPU that is not there to see that they fit its shared memory."""
 
 from contextlib import contextmanager
 from unittest.mock import patch
@@ -7,6 +7,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.runtime import interpreter
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 """The shared memory that a program may have, by compute capability."""
@@ -37,3 +38,13 @@ def compiling_for(capability):
 
     with patch.object(triton.JITFunction, "run", compile_instead):
         yield
+
+
+def mend_interpreter():
+    """Triton 3.6 calls int() on a loop's bound, an array of one element, which NumPy no longer allows."""
+
+    def patch_tensor(tensor, scope, original=interpreter._patch_lang_tensor):
+        original(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    interpreter._patch_lang_tensor = patch_tensor
