@@ -100,13 +100,14 @@ def check_recurrence(device, dtype, shape, delta_rule, function=linear_attention
     assert_near(results, expected, dtype)
 
 
-def check_stretches(device, dtype, sizes, delta_rule):
+def check_stretches(device, dtype, sizes, delta_rule, times_as_long=1):
     """However many stretches the kernels cut a row into, they give the bits of a scan of the whole row."""
     from hf_moe.kernels.mixers.triton import recurrence as launcher
 
     starts_by_row = [(3, 64, 191, 192, 400), (200,), (330,), ()]
     seq_idx = torch.stack([torch.bucketize(torch.arange(410), torch.tensor(row), right=True) for row in starts_by_row])
-    function = partial(linear_attention, delta_rule=delta_rule, seq_idx=seq_idx.to(device))
+    seq_idx = seq_idx.repeat_interleave(times_as_long, 1).to(device)
+    function = partial(linear_attention, delta_rule=delta_rule, seq_idx=seq_idx)
     inputs = recurrence_inputs(device, dtype, *seq_idx.shape, *sizes)
 
     def results(stretches):

@@ -141,6 +141,12 @@ def test_stretches_of_a_row_give_the_results_of_the_whole_row(kernels, delta_rul
 
 
 @pytest.mark.gpu
+def test_stretches_of_a_row_whose_restarts_lie_more_than_one_search_apart(kernels):
+    delta_rule, sizes = LAYERS["narrow-delta"]
+    cases.check_stretches(kernels, torch.bfloat16, sizes, delta_rule, times_as_long=50)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(("delta_rule", "sizes"), [QWEN, NEMOTRON])
 def test_on_a_full_gpu_the_kernels_match_the_reference_and_repeat_exactly(kernels, delta_rule, sizes):
     inputs = cases.recurrence_inputs(kernels, torch.bfloat16, 3, 2049, *sizes)
