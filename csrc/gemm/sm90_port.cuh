@@ -29,6 +29,7 @@ template <class Op> struct Sm90Port {
     loaded(group).wait(phase);
     phase ^= 1;
     Saved<PARTS>(p, requested).load(reinterpret_cast<const uint4*>(box(0)), h);
+    fence_async_proxy();  // or the next request could overtake these loads, which the barrier does not wait for
     sync();
   }
 

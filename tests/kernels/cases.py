@@ -149,4 +149,5 @@ def assert_near(actual, expected, tolerance):
 
 
 def assert_identical(first, second):
-    assert [name for name in first if not torch.equal(first[name], second[name])] == []
+    differing = [name for name in first if not torch.equal(first[name], second[name])]
+    assert not differing, {name: f"{(first[name] != second[name]).sum()} values differ" for name in differing}
