@@ -103,27 +103,20 @@ def test_the_kernels_match_the_softmax_in_tritons_interpreter():
 @pytest.mark.slow
 @pytest.mark.parametrize("head_bytes", [128, 256, 512, 1024])
 @pytest.mark.parametrize(
-    ("capability", "dtype"), [(100, "bf16"), (90, "bf16"), (80, "bf16"), (86, "bf16"), (86, "fp32")]
+    ("capability", "dtype"),
+    [*((capability, torch.bfloat16) for capability in (100, 90, 80, 86)), (86, torch.float32)],
+    ids=str,
 )
-def test_the_tiles_fit_the_shared_memory(capability, dtype, head_bytes):
-    import triton
-    from triton.backends.compiler import GPUTarget
+def test_the_tiles_fit_the_shared_memory(capability, dtype, head_bytes, monkeypatch, capsys):
+    from hf_moe.kernels.attention import launch
+    from tests.kernels.triton_without_gpu import SHARED_KIB, compiling_for
 
-    from hf_moe.kernels.attention import launch, programs
-    from tests.kernels.triton_without_gpu import SHARED_KIB
-
-    like = torch.empty(1, 8, head_bytes // (2 if dtype == "bf16" else 4))
-    types = {"spans": "*i32", "scale": "fp32", "dropout": "fp32", "window": "i32", "length": "i32"}
-    types |= dict.fromkeys(["sinks", "logsumexp", "output_dots"], "*fp32")
-    shared_bytes = 1024 * SHARED_KIB[capability]
-    for name, tiles in launch.table_for(divmod(capability, 10), shared_bytes)[head_bytes]._asdict().items():
-        kernel = getattr(programs, f"hf_moe_{name}")
-        fixed = launch.constants(launch.Problem(like, like, like, *[None] * 5), tiles) | {"seed": None}
-        signature = {arg: "constexpr" if arg in fixed else types.get(arg, f"*{dtype}") for arg in kernel.arg_names}
-        aligned = {(at,): [["tt.divisibility", 16]] for at, kind in enumerate(signature.values()) if "*" in kind}
-        source = triton.compiler.ASTSource(kernel, signature, fixed, aligned)
-        options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
-        assert triton.compile(source, GPUTarget("cuda", capability, 32), options).metadata.shared <= shared_bytes
+    table = launch.table_for(divmod(capability, 10), 1024 * SHARED_KIB[capability])
+    monkeypatch.setattr(launch, "COMPACT_TILES", table)  # which tensors on the CPU take
+    heads = torch.zeros(1, 8, head_bytes // dtype.itemsize, dtype=dtype, requires_grad=True)
+    with compiling_for(capability):
+        attend_on_triton(heads, heads, heads, spans_of([1], "cpu"), 1.0, None, torch.zeros(8), 0.0).sum().backward()
+    assert capsys.readouterr().out.count("bytes shared") == len(launch.KernelTiles._fields)
 
 
 if __name__ == "__main__":
