@@ -6,7 +6,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from hf_moe.kernels.runtime.routine import laid_out
+from hf_moe.kernels.runtime.routine import conformed
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -46,10 +46,7 @@ def begin_backward(ctx: Any) -> list[Any]:
     if torch.compiler.is_compiling():
         return list(ctx.saved_tensors)
     refuse_second_derivative()
-    return [
-        tensor if tensor is None or (tensor.dtype, tensor.stride()) == layout else laid_out(tensor, *layout)
-        for tensor, layout in zip(ctx.saved_tensors, ctx.layouts, strict=True)
-    ]
+    return conformed(ctx.saved_tensors, ctx.layouts)
 
 
 def refuse_second_derivative() -> None:

@@ -9,7 +9,7 @@ from hf_moe.kernels.backend import backend_for
 from hf_moe.kernels.cuda import copies
 from hf_moe.kernels.runtime import driver
 from hf_moe.kernels.runtime.program import Program
-from hf_moe.kernels.runtime.routine import laid_out
+from hf_moe.kernels.runtime.routine import conformed
 
 
 class Copier:
@@ -24,15 +24,15 @@ class Copier:
 
     def __call__(self, targets: Sequence[Tensor], sources: Sequence[Tensor | None]) -> None:
         """Copy each source into its target, which has its shape and device. None stands for zeros."""
+        self.run(targets, conformed(sources, self._layouts))
+
+    def run(self, targets: Sequence[Tensor], sources: Sequence[Tensor | None]) -> None:
+        """Copy sources that are known to have the dtypes and strides of their targets."""
         with unobserved():
-            sources = [
-                source if source is None or (source.dtype, source.stride()) == layout else laid_out(source, *layout)
-                for source, layout in zip(sources, self._layouts, strict=True)
-            ]
             if self._program is None:
                 _copy_one_by_one(targets, sources)
             else:
-                addresses = (0 if source is None else source.data_ptr() for source in sources)
+                addresses = [0 if source is None else source.data_ptr() for source in sources]
                 self._program.run((*map(Tensor.data_ptr, targets), *addresses))
 
 

@@ -83,11 +83,7 @@ class Routine:
 
     def conform(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Return `tensors`, with a copy in place of each whose dtype or strides differ from its example's."""
-        with unobserved():
-            return [
-                tensor if (tensor.dtype, tensor.stride()) == layout else laid_out(tensor, *layout)
-                for tensor, layout in zip(tensors, self._layouts, strict=True)
-            ]
+        return conformed(tensors, self._layouts)
 
     def run(self, tensors: Sequence[Tensor], interceptor: Interceptor | None = None) -> list[Tensor]:
         """Launch on tensors that conform, and return new results. Results whose example was None are left out."""
@@ -117,7 +113,16 @@ def submit(launcher: Callable[..., Launches], *arguments: Any) -> None:
     cached(name, tensors, lambda: Routine(first.device, launcher, arguments)).run(tensors)
 
 
-def laid_out(tensor: Tensor, dtype: torch.dtype, strides: tuple[int, ...]) -> Tensor:
+def conformed(tensors: Sequence[Tensor | None], layouts: Sequence[Any]) -> list[Any]:
+    """Return `tensors`, with a copy in place of each that lacks its layout, which is a dtype and strides."""
+    with unobserved():
+        return [
+            tensor if tensor is None or (tensor.dtype, tensor.stride()) == layout else _laid_out(tensor, *layout)
+            for tensor, layout in zip(tensors, layouts, strict=True)
+        ]
+
+
+def _laid_out(tensor: Tensor, dtype: torch.dtype, strides: tuple[int, ...]) -> Tensor:
     """Return a copy with this dtype and these strides, of which some may be 0."""
     copy = tensor.new_empty_strided(tensor.shape, strides, dtype=dtype)
     distinct = tuple(slice(None if stride else 1) for stride in strides)
@@ -134,5 +139,5 @@ def _addressable(tensor: Tensor) -> Tensor:
         )
     read_singly = tensor.dtype in (torch.int32, torch.int64, torch.bool)  # indexes, masks and float32 scales
     if tensor.data_ptr() % 16 and not read_singly:
-        return laid_out(tensor, tensor.dtype, tensor.stride())
+        return _laid_out(tensor, tensor.dtype, tensor.stride())
     return tensor

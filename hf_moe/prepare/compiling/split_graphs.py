@@ -60,7 +60,7 @@ class SplitGraph:
         addresses = [weight.data_ptr() for weight in weights]
         for step in self._steps:
             step(addresses)
-        self._copy(copies := self._allocate(), self._in_pool)
+        self._copy.run(copies := self._allocate(), self._in_pool)
         others = [result.clone() if isinstance(result, Tensor) else result for result in self._other_results]
         return with_values(others, self._on_gpu, copies)
 
