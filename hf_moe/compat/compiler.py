@@ -84,6 +84,11 @@ def let_vary(tensor: Tensor, axes: list[int]) -> None:
     torch._dynamo.maybe_mark_dynamic(tensor, axes)
 
 
+def is_marked_to_vary(tensor: Tensor) -> bool:
+    """Return whether torch.compile has been told to trace some size of `tensor` as a symbol."""
+    return "_dynamo_weak_dynamic_indices" in vars(tensor)
+
+
 def unshare_active_adapters(block: torch.nn.Module) -> None:
     """Give each of PEFT's layers in `block` its own list of active adapters, as `set_adapter` does (PEFT 0.21, 0.22).
 

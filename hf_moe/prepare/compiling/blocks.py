@@ -13,9 +13,9 @@ from torch.distributed.fsdp import FSDPModule
 from transformers import Cache
 
 from hf_moe.compat.autograd import saved_tensors_are_hooked
-from hf_moe.compat.compiler import inductor, let_vary, unshare_active_adapters
+from hf_moe.compat.compiler import inductor, is_marked_to_vary, let_vary, unshare_active_adapters
 from hf_moe.nn.projections import Refill, owner_of
-from hf_moe.prepare.compiling.checkpointing import Checkpointed
+from hf_moe.prepare.compiling.checkpointing import Checkpointed, Substitutes
 from hf_moe.prepare.compiling.dataflow import backward_reads_experts
 from hf_moe.prepare.compiling.inputs import Roles
 from hf_moe.prepare.compiling.rewrites import rewrite
@@ -85,10 +85,11 @@ class CompiledBlocks(Blocks):
     def _run_repeatably(self, call: BlockCall, way_to_call: Callable[..., Any]) -> BlockResult:
         """Run a block such that its recomputation makes the same choices."""
         choices = call.initial_choices()
-        output, observed = self._run(call, choices, way_to_call)
-        for kept, seen in zip(choices, observed, strict=True):  # The recomputation will read these very tensors.
-            if kept is not None and seen.choices is not None:
-                kept.data.copy_(seen.choices)
+        substitutes: Substitutes = {}
+        output, observed = self._run(call, choices, partial(way_to_call, substitutes=substitutes))
+        for initial, seen in zip(choices, observed, strict=True):
+            if initial is not None and seen.choices is not None:
+                substitutes[id(initial)] = seen.choices
         return output, observed
 
     def _run(self, call: BlockCall, choices: Choices, way_to_call: Callable[..., Any]) -> BlockResult:
@@ -117,6 +118,8 @@ class CompiledBlocks(Blocks):
         if not self._sizes_vary:
             return
         for tensor in _tensors_in((call.mask, choices, call.args, call.forward.keywords)):
+            if is_marked_to_vary(tensor):  # Most are the same for all the blocks of a pass.
+                continue
             # A width may equal the number of tokens by chance, and is the last axis of floating-point tensors.
             shape = tensor.shape[:-1] if tensor.is_floating_point() and tensor.ndim < 4 else tensor.shape
             let_vary(tensor, [axis for axis, size in enumerate(shape) if size in sizes])

@@ -10,10 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_moe.gaps import spread
 from hf_moe.prepare.compiling.block_graphs import BlockGraphs
 from hf_moe.prepare.compiling.inputs import Roles, at, with_values
 from hf_moe.prepare.compiling.recomputation import LaunchedPasses, Passes
+
+Substitutes = dict[int, Tensor]
+"""What a recomputation gets in place of some inputs, by the `id` of those. The caller fills it in after the call."""
 
 
 class Checkpointed:
@@ -31,25 +33,34 @@ class Checkpointed:
     def plain(self, *inputs: Any) -> Sequence[Any]:
         return self._function(*inputs)
 
-    def always(self, *inputs: Any) -> Sequence[Any]:
-        return _Recompute.apply(self.graphs.for_call(inputs) or self._launched, self._roles, *inputs)
+    def always(self, *inputs: Any, substitutes: Substitutes) -> Sequence[Any]:
+        return self._checkpoint(self.graphs.for_call(inputs) or self._launched, inputs, substitutes)
 
-    def without_graphs(self, *inputs: Any) -> Sequence[Any]:
-        return _Recompute.apply(self._launched, self._roles, *inputs)
+    def without_graphs(self, *inputs: Any, substitutes: Substitutes) -> Sequence[Any]:
+        return self._checkpoint(self._launched, inputs, substitutes)
 
-    def if_graphed(self, *inputs: Any) -> Sequence[Any]:
+    def if_graphed(self, *inputs: Any, substitutes: Substitutes) -> Sequence[Any]:
         graphed = self.graphs.for_call(inputs)
-        return self._function(*inputs) if graphed is None else _Recompute.apply(graphed, self._roles, *inputs)
+        return self._function(*inputs) if graphed is None else self._checkpoint(graphed, inputs, substitutes)
+
+    def _checkpoint(self, passes: Passes, inputs: Sequence[Any], substitutes: Substitutes) -> Sequence[Any]:
+        return _Recompute.apply(passes, self._roles, inputs, substitutes, *at(inputs, self._roles.differentiable))
 
 
 class _Recompute(torch.autograd.Function):
+    """Autograd is shown only the differentiable inputs, as the last arguments, since each costs the host time."""
+
     @staticmethod
-    def forward(ctx: Any, passes: Passes, roles: Roles, *inputs: Any) -> tuple[Any, ...]:
-        ctx.passes, ctx.roles = passes, roles
+    def forward(
+        ctx: Any, passes: Passes, roles: Roles, inputs: Sequence[Any], substitutes: Substitutes, *_: Tensor
+    ) -> tuple[Any, ...]:
+        ctx.passes, ctx.roles, ctx.substitutes = passes, roles, substitutes
         ctx.set_materialize_grads(False)
         # Activations go through `save_for_backward`, where hooks can offload them.
-        ctx.other_inputs = with_values(inputs, roles.activations, [None] * len(roles.activations))
-        ctx.save_for_backward(*at(inputs, roles.activations))
+        activations = at(inputs, roles.activations)
+        ctx.save_for_backward(*activations)
+        ctx.identities = [*map(id, activations)]
+        ctx.other_inputs = with_values(inputs, roles.activations, [None] * len(activations))
         ctx.random_state = _generator(roles.device).get_state()
         outputs, ctx.differentiable = passes.forward(inputs)
         constants = [output for output, varies in zip(outputs, ctx.differentiable, strict=True) if not varies]
@@ -61,10 +72,14 @@ class _Recompute(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise RuntimeError("A compiled block has no second derivative. For create_graph=True, use compile=False.")
         roles = ctx.roles
-        inputs = with_values(ctx.other_inputs, roles.activations, ctx.saved_tensors)
+        activations = [
+            ctx.substitutes[identity].to(saved).contiguous() if identity in ctx.substitutes else saved
+            for identity, saved in zip(ctx.identities, ctx.saved_tensors, strict=True)
+        ]
+        inputs = with_values(ctx.other_inputs, roles.activations, activations)
         given = [d for d, wanted in zip(d_outputs, ctx.differentiable, strict=True) if wanted]
         with _drawing_from(_generator(roles.device), ctx.random_state):
-            return None, None, *spread(ctx.passes.backward(inputs, given), roles.differentiable)
+            return None, None, None, None, *ctx.passes.backward(inputs, given)
 
 
 def _generator(device: torch.device) -> torch.Generator:

@@ -16,14 +16,14 @@ class Roles(NamedTuple):
         weights: The parameters, whose layouts never change.
         activations: The other tensors.
         varying: The activations, and the inputs that are no tensors, such as sizes.
-        differentiable: For each input, whether it wants a gradient.
+        differentiable: The inputs that want a gradient.
         device: Where the block runs. A scalar among its inputs may be on the host.
     """
 
     weights: Places
     activations: Places
     varying: Places
-    differentiable: list[bool]
+    differentiable: Places
     device: torch.device
 
     @classmethod
@@ -34,7 +34,7 @@ class Roles(NamedTuple):
             weights=weights,
             activations=tuple(place for place in varying if isinstance(inputs[place], Tensor)),
             varying=varying,
-            differentiable=[*map(is_differentiable, inputs)],
+            differentiable=tuple(place for place, value in enumerate(inputs) if is_differentiable(value)),
             device=next((v.device for v in inputs if isinstance(v, Tensor) and v.ndim), torch.device("cpu")),
         )
 

@@ -4,7 +4,7 @@ All of them pass as plain tensors. So the routers' losses have their graph under
 `run_block` is a pure function, which can be compiled.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +31,8 @@ class BlockCall(NamedTuple):
     """The positional arguments, of which the first is the hidden states (batch, length, H)."""
     mask: Tensor | None
     """(T,), False for padding."""
+    blanks: dict[Hashable, Tensor | None]
+    """The choices that force nothing, which all the calls of one pass share. It starts empty."""
     forced: Choices = ()
     """The experts that a replay gives the `sites`. It is empty if nothing is replayed."""
 
@@ -39,15 +41,23 @@ class BlockCall(NamedTuple):
         return self.args[0]
 
     def initial_choices(self) -> tuple[Tensor | None, ...]:
-        """Return new tensors with the `forced` choices, and -1 for the rest.
+        """Return the `forced` choices, and -1 for the rest. Nothing may write to them.
 
         Given these, a first pass runs the same operations as its recomputation, whether or not anything is replayed.
         """
-        choices = tuple(site.blank(self.hidden.shape[:2].numel(), self._device_of(site)) for site in self.sites)
-        for blank, forced in zip(choices, self.forced, strict=False):
-            if blank is not None and forced is not None:
-                blank.copy_(forced)
-        return choices
+        choices = [*map(self._blank, range(len(self.sites)))]
+        for place, forced in enumerate(self.forced):
+            if (blank := choices[place]) is not None and forced is not None:
+                choices[place] = torch.empty_like(blank).copy_(forced)
+        return tuple(choices)
+
+    def _blank(self, place: int) -> Tensor | None:
+        """Return the blank for one of the `sites`. Each has its own, or torch.compile would make one input of them."""
+        site, tokens = self.sites[place], self.hidden.shape[:2].numel()
+        device = self._device_of(site)
+        if (kind := (place, tokens, site.forced_k, device)) not in self.blanks:
+            self.blanks[kind] = site.blank(tokens, device)
+        return self.blanks[kind]
 
     def _device_of(self, site: Site) -> torch.device:
         """Return the router's device. Under a `device_map` the hidden states may still be on an earlier block's."""

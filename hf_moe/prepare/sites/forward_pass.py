@@ -1,6 +1,6 @@
 """`ForwardPass`: what a model's MoE layers did in one call of its backbone."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, Protocol
@@ -64,6 +64,7 @@ class ForwardPass:
         """Whether a stock block ran without autograd, as under a reentrant checkpoint that is not the model's own."""
         self._has_graph = torch.is_grad_enabled()
         self._losses: dict[str, MoELosses] = {}
+        self._blanks: dict[Hashable, Tensor | None] = {}
         self._replaced: list[tuple[dict[str, Any], str, Any]] = []
 
         # A model under one `torch.compile` needs no wrapper: its graph holds the mask and the choices.
@@ -121,7 +122,7 @@ class ForwardPass:
     ) -> Any:
         if self._has_graph and not torch.is_grad_enabled() and any(isinstance(site, StockSite) for site in sites):
             self.lost_graph = True
-        call = BlockCall(block, sites, partial(forward, **kwargs), args, self.mask, self._forced(sites))
+        call = BlockCall(block, sites, partial(forward, **kwargs), args, self.mask, self._blanks, self._forced(sites))
         output, observed = self._runner.run(call, call.initial_choices() if call.forced else (None,) * len(sites))
         self._record(sites, observed)
         return output
@@ -129,7 +130,7 @@ class ForwardPass:
     def _checkpoint_block(
         self, block: nn.Module, sites: Sequence[Site], checkpoint: Callable, forward: Callable, *args: Any
     ) -> Any:
-        call = BlockCall(block, sites, forward, args, self.mask, self._forced(sites))
+        call = BlockCall(block, sites, forward, args, self.mask, self._blanks, self._forced(sites))
         with nullcontext() if self._input_keeper is None else self._input_keeper.saving(call.hidden):
             output, observed = self._runner.run_checkpointed(call, checkpoint)
         self._record(sites, observed)

@@ -81,7 +81,7 @@ class Site:
     def experts(self) -> nn.Module:
         """The routed experts, without any adapter around them. Their own parameters are stacked by expert."""
         experts: Any = self.module.experts
-        return experts.get_base_layer() if hasattr(experts, "get_base_layer") else experts
+        return experts.get_base_layer() if hasattr(type(experts), "get_base_layer") else experts
 
     @property
     def routing(self) -> Routing | None:
@@ -110,7 +110,7 @@ class Site:
     @property
     def exchange(self) -> Exchange | None:
         """The exchange that moves tokens to other ranks' experts, or None if this rank holds them all."""
-        return getattr(self.experts, "exchange", None)
+        return vars(self.experts).get("exchange")
 
     def spread(self, exchange: Exchange) -> None:
         """Have the experts, of which this rank holds only its own, called through `exchange`, under any adapter."""
@@ -137,9 +137,14 @@ class Site:
     def install(self) -> None:
         """Add the hooks through which a `Tap` can watch this layer's calls. Doing it again changes nothing."""
 
+    @property
+    def forced_k(self) -> int | None:
+        """The number of choices that can be forced on a token, or None if that is unknown."""
+        return self.top_k
+
     def blank(self, tokens: int, device: torch.device) -> Tensor | None:
-        """Return (T, k) ids that force no choice, all -1, or None if this router's k is unknown."""
-        return None if self.top_k is None else torch.full((tokens, self.top_k), -1, device=device)
+        """Return (T, k) ids that force no choice, all -1, or None if k is unknown."""
+        return None if self.forced_k is None else torch.full((tokens, self.forced_k), -1, device=device)
 
     def open(self, mask: Tensor | None, forced: Tensor | None) -> None:
         """Attach a `Tap` for one call, with the mask of the real tokens and any choices that the router must make."""
@@ -207,8 +212,9 @@ class LayerSite(Site):
             return None
         return f"{kind.__name__} has no formula for the weight of an expert that it did not choose"
 
-    def blank(self, tokens: int, device: torch.device) -> Tensor | None:
-        return super().blank(tokens, device) if isinstance(self.module.active_router, TopKRouter) else None
+    @property
+    def forced_k(self) -> int | None:
+        return router.top_k if isinstance(router := self.module.active_router, TopKRouter) else None
 
     def open(self, mask: Tensor | None, forced: Tensor | None) -> None:
         tap = Tap(mask, forced)

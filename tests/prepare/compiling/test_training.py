@@ -3,6 +3,7 @@
 import copy
 import math
 import pickle
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -298,10 +299,30 @@ def test_experts_that_wait_for_the_gpu_train_without_graphs():
     assert not any(map(is_graphed, compilations(compiled)))
 
 
+@pytest.mark.parametrize("hooks_copy", [False, True])
+@pytest.mark.parametrize("name", ["mixtral", "gpt2"])
+def test_a_recomputation_repeats_the_first_choices(device, name, hooks_copy):
+    """The routers change their minds between the passes. Hooks such as `save_on_cpu` copy what a block is given."""
+    ids = torch.randint(2, 64, (2, 16), device=device)
+
+    def gradients(model):
+        model.zero_grad()
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda copy: copy) if hooks_copy else nullcontext():
+            loss = model(input_ids=ids, labels=ids).loss
+        for site in find_moe(model):
+            site.router.weight.data.neg_()
+        loss.backward()
+        return {name: weight.grad for name, weight in model.named_parameters() if weight.requires_grad}
+
+    compiled, plain = pair(name, device)
+    for _ in range(3):
+        assert_near(gradients(compiled), gradients(plain), 1e-4)
+
+
 def test_a_recomputation_chooses_on_the_device_of_its_block():
     """Under a `device_map`, a block gets its input on the device of the block before it, and moves it itself."""
     (site, *_) = find_moe(build("mixtral").to("meta"))
-    (choices,) = BlockCall(site.block, [site], None, (torch.zeros(2, 3, 64),), None).initial_choices()
+    (choices,) = BlockCall(site.block, [site], None, (torch.zeros(2, 3, 64),), None, {}).initial_choices()
     assert choices.device.type == "meta" and len(choices) == 6
 
 
