@@ -8,8 +8,16 @@ from functools import cache
 from pathlib import Path
 
 import torch
+from torch import Tensor
+
+from hf_moe.kernels.backend import backend_for
 
 _LEAST_CAPABILITY = (8, 0)
+
+
+def uses_triton(tensor: Tensor) -> bool:
+    """Return whether kernels are wanted for `tensor`, and Triton can run them on its device."""
+    return backend_for(tensor) != "torch" and triton_obstacle(tensor.device) is None
 
 
 @torch.compiler.assume_constant_result

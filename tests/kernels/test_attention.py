@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from hf_moe.kernels import attention, use_kernels
+from hf_moe.kernels import attention, triton_support, use_kernels
 from hf_moe.kernels.attention import attend_within_examples
 from hf_moe.kernels.attention.operators import attend_on_triton
 from tests.helpers import relative_error
@@ -85,7 +85,7 @@ def test_one_long_example_in_float16(width):
 
 
 def test_plain_pytorch_runs_when_it_is_chosen_although_triton_could(device, monkeypatch):
-    monkeypatch.setattr(attention, "triton_obstacle", lambda _: None)
+    monkeypatch.setattr(triton_support, "triton_obstacle", lambda _: None)
     monkeypatch.setattr(attention, "attend_on_triton", lambda *_: pytest.fail("The kernels were called."))
     with use_kernels("torch"):
         check(attend_within_examples, device, torch.float32)

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from hf_moe.kernels.attention.operators import attend_on_triton
 from hf_moe.kernels.attention.reference import attend_in_pytorch
-from hf_moe.kernels.backend import backend_for
-from hf_moe.kernels.triton_support import triton_obstacle
+from hf_moe.kernels.triton_support import uses_triton
 
 __all__ = ["attend_within_examples"]
 
@@ -45,6 +44,5 @@ def attend_within_examples(
     if torch.is_autocast_enabled(device.type) and query.dtype != torch.float64:
         query, key, value = (part.to(torch.get_autocast_dtype(device.type)) for part in (query, key, value))
     fits = max(key.shape[2], value.shape[2]) * query.itemsize <= _WIDEST_HEAD_BYTES
-    has_kernels = backend_for(query) != "torch" and triton_obstacle(device) is None
-    attend = attend_on_triton if fits and has_kernels else attend_in_pytorch
+    attend = attend_on_triton if fits and uses_triton(query) else attend_in_pytorch
     return attend(query, key, value, spans, scale, window, sinks, dropout)

@@ -8,10 +8,10 @@ from types import ModuleType
 
 from torch import Tensor
 
-from hf_moe.kernels.backend import FLOATS, backend_for
+from hf_moe.kernels.backend import FLOATS
 from hf_moe.kernels.decoding import reference
 from hf_moe.kernels.decoding.reference import NormForm
-from hf_moe.kernels.triton_support import triton_obstacle
+from hf_moe.kernels.triton_support import uses_triton
 
 __all__ = ["NormForm", "add_low_rank", "rms_norm", "rotate"]
 
@@ -35,7 +35,7 @@ def add_low_rank(y: Tensor, x: Tensor, a: Tensor, b: Tensor, scale: float) -> Te
 
 
 def _implementation(x: Tensor) -> ModuleType:
-    if x.dtype not in FLOATS or backend_for(x) == "torch" or triton_obstacle(x.device):
+    if x.dtype not in FLOATS or not uses_triton(x):
         return reference
     from hf_moe.kernels.decoding import programs  # It imports Triton.
 

@@ -2,23 +2,16 @@
 
 from torch import Tensor
 
-from hf_moe.kernels.backend import backend_for
 from hf_moe.kernels.loss.scoring import Scoring
-from hf_moe.kernels.triton_support import triton_obstacle
 
-__all__ = ["Scoring", "has_kernel", "replace_by_gradient"]
-
-
-def has_kernel(logits: Tensor) -> bool:
-    """Return whether `replace_by_gradient` can take these `logits`."""
-    return backend_for(logits) != "torch" and triton_obstacle(logits.device) is None
+__all__ = ["Scoring", "replace_by_gradient"]
 
 
 def replace_by_gradient(logits: Tensor, classes: int, target: Tensor, ignore_index: int, scoring: Scoring) -> Tensor:
     """Return each row's loss in float32, and overwrite the `logits` with the gradient of those losses' sum.
 
-    The logits are contiguous, and their columns after the first `classes` are padding. Each target is one of the
-    classes, or else `ignore_index`.
+    This needs Triton. The logits are contiguous, and their columns after the first `classes` are padding. Each target
+    is one of the classes, or else `ignore_index`.
     """
     from hf_moe.kernels.loss import programs  # It imports Triton.
 

@@ -1,6 +1,5 @@
 """The cross-entropy of a head's logits, which are computed only for labelled positions and a chunk at a time."""
 
-import math
 from collections.abc import Callable
 from functools import cache, partial
 from itertools import compress, pairwise, starmap
@@ -15,6 +14,8 @@ from hf_moe.compat.autograd import saved_tensors_are_hooked
 from hf_moe.compat.compiler import inductor, let_vary
 from hf_moe.gaps import present, spread
 from hf_moe.kernels import loss
+from hf_moe.kernels.runtime.launch import ceil_div
+from hf_moe.kernels.triton_support import uses_triton
 from hf_moe.prepare.losses.steps import Step, after, as_scoring
 from hf_moe.prepare.rounding import power_of_two_within, round_up
 
@@ -24,8 +25,8 @@ CHUNKS = 8
 """A chunk may hold one in this many of the batch's positions, up to `LARGEST_CHUNK` logits."""
 LARGEST_CHUNK = 2**29
 LENGTHS = 8
-"""Chunks are filled up to between this many lengths and twice as many, since cuBLAS may take milliseconds to plan a
-product of a new size."""
+"""A chunk's length is a multiple of a unit, of which the longest chunk holds at least this many. So few lengths occur,
+which matters because cuBLAS may take milliseconds to plan a product of a new size."""
 LEAST_ROWS = 8
 """Unlabelled positions fill a chunk up to this length, because torch.compile treats lengths 0 and 1 specially."""
 
@@ -85,13 +86,13 @@ def cross_entropy(call: HeadCall, steps: tuple[Step, ...], labels: Labels, reduc
 
 def rows_of_a_chunk(positions: int, classes: int) -> int:
     """Return how many of a batch's `positions` one chunk of logits may hold."""
-    return max(min(-(-positions // CHUNKS), LARGEST_CHUNK // classes), LEAST_CHUNK // classes, 1)
+    return max(min(ceil_div(positions, CHUNKS), LARGEST_CHUNK // classes), LEAST_CHUNK // classes, 1)
 
 
 def _even_slices(rows: int, most_rows: int, unit: int) -> list[slice]:
     """Divide `rows` into the fewest slices of at most `most_rows`, as evenly as can be at multiples of `unit`."""
-    units = math.ceil(rows / unit)
-    count = math.ceil(units / (most_rows // unit))
+    units = ceil_div(rows, unit)
+    count = ceil_div(units, most_rows // unit)
     return [*starmap(slice, pairwise(unit * (part * units // count) for part in range(count + 1)))]
 
 
@@ -146,7 +147,7 @@ class _Chunks(NamedTuple):
 
     def _losses_and_gradient(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         """Return each row's loss, and the gradient of their sum, which may have taken the place of the `logits`."""
-        if loss.has_kernel(logits) and (scoring := as_scoring(self.steps, logits.dtype)) is not None:
+        if uses_triton(logits) and (scoring := as_scoring(self.steps, logits.dtype)) is not None:
             return loss.replace_by_gradient(logits, self.classes, target, self.ignore_index, scoring), logits
         with torch.enable_grad():
             losses = self._losses(logits.requires_grad_(), target)
