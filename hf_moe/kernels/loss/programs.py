@@ -11,13 +11,13 @@ _LARGEST_BLOCK, _LOGITS_PER_WARP = 8192, 1024
 
 
 @triton.jit
-def _scores_and_slopes(logits: tl.tensor, scale: tl.tensor, cap: tl.tensor | None) -> tuple[tl.tensor, tl.tensor]:
+def _scores_and_derivatives(logits: tl.tensor, scale: tl.tensor, cap: tl.tensor | None) -> tuple[tl.tensor, tl.tensor]:
     scores = logits.to(tl.float32) * scale
-    slopes = tl.zeros(scores.shape, tl.float32) + scale
+    derivatives = tl.zeros(scores.shape, tl.float32) + scale
     if cap is not None:
         tanh = 2 * tl.sigmoid(2 * scores) - 1
-        scores, slopes = cap * tanh, cap * scale * (1 - tanh * tanh)
-    return scores, slopes
+        scores, derivatives = cap * tanh, cap * scale * (1 - tanh * tanh)
+    return scores, derivatives
 
 
 @triton.jit(do_not_specialize_on_alignment=["targets"])
@@ -37,12 +37,12 @@ def hf_moe_cross_entropy(
     logits += row * WIDTH
     target = tl.load(targets + row)
     is_labelled = target != IGNORE_INDEX
-    target_score, _ = _scores_and_slopes(tl.load(logits + target, is_labelled, 0.0), scale, cap)
+    target_score, _ = _scores_and_derivatives(tl.load(logits + target, is_labelled, 0.0), scale, cap)
 
     highest, total = tl.full((), -3e38, tl.float32), tl.zeros((), tl.float32)
     for block in range(BLOCKS):
         columns = block * BLOCK + tl.arange(0, BLOCK)
-        scores, _slopes = _scores_and_slopes(tl.load(logits + columns, columns < WIDTH), scale, cap)
+        scores, _derivatives = _scores_and_derivatives(tl.load(logits + columns, columns < WIDTH), scale, cap)
         scores = tl.where(columns < CLASSES, scores, float("-inf"))
         highest_before, highest = highest, tl.maximum(highest, tl.max(scores, 0))
         total = total * tl.exp(highest_before - highest) + tl.sum(tl.exp(scores - highest), 0)
@@ -51,9 +51,9 @@ def hf_moe_cross_entropy(
 
     for block in range(BLOCKS):  # This goes backwards, since the row's end is the likeliest to be still in the cache.
         columns = (BLOCKS - 1 - block) * BLOCK + tl.arange(0, BLOCK)
-        scores, slopes = _scores_and_slopes(tl.load(logits + columns, columns < WIDTH), scale, cap)
+        scores, derivatives = _scores_and_derivatives(tl.load(logits + columns, columns < WIDTH), scale, cap)
         probabilities = tl.exp(scores - highest) * (1 / total)
-        gradient = tl.where(columns == target.to(tl.int32), probabilities - 1, probabilities) * slopes
+        gradient = tl.where(columns == target.to(tl.int32), probabilities - 1, probabilities) * derivatives
         tl.store(logits + columns, tl.where(is_labelled & (columns < CLASSES), gradient, 0.0), columns < WIDTH)
 
 
