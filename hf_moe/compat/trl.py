@@ -6,6 +6,7 @@ The private names here hold in TRL 1.20 to 1.21.
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from importlib import metadata
 from types import ModuleType
 from typing import Any
@@ -126,13 +127,16 @@ class GRPOInRun(InRun):
 
     def _tokenize_prompts(self, _: list[Any]) -> tuple[Any, ...]:
         """Return the rows' ids, and no images. TRL 1.20 also wants the images' inputs."""
-        if Version(metadata.version("trl")).release < (1, 21):
-            return self._prompt_ids, None, {}
-        return self._prompt_ids, None
+        return (self._prompt_ids, None, {}) if _trl_release() < (1, 21) else (self._prompt_ids, None)
 
     def _get_train_sampler(self, dataset: Any = None) -> Sampler:
         sampler = super()._get_train_sampler(dataset)  # type: ignore[misc]
         return _ByEpoch(sampler, lambda: int(self.state.epoch or 0)) if sampler.shuffle else sampler
+
+
+@cache
+def _trl_release() -> tuple[int, ...]:
+    return Version(metadata.version("trl")).release
 
 
 class _ByEpoch(Sampler):
