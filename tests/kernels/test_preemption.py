@@ -9,6 +9,7 @@ from tests.kernels.cases import interleaved, make
 from tests.ranks import run_ranks
 
 PROCESSES = 4
+REPEATS = 25
 
 
 def gathering_experts():
@@ -16,27 +17,34 @@ def gathering_experts():
     for name, generation in GENERATIONS.items():
         GENERATIONS[name] = generation._replace(gathers_x=lambda *_: True, gathers_dy=lambda *_: True)
     hidden = 128 if distributed.get_rank() % 2 else 584
-    return make("cuda", torch.bfloat16, tokens=12345, hidden=hidden, inner=1096, experts=5, gated=False, bias=True)
+    case = make("cuda", torch.bfloat16, tokens=12345, hidden=hidden, inner=1096, experts=5, gated=False, bias=True)
+    return [case] * 8
 
 
 def decoding_experts():
-    """TMA must not overwrite a saved box before its loads are done. NVFP4 on ragged tiles is where that has shown."""
-    sizes = {"tokens": 2048, "hidden": 2880, "inner": 2880, "experts": 32, "k": 4}
+    """TMA must not overwrite a saved box before its loads are done. That shows on NVFP4, for only some routings."""
+    tokens, experts, k = 2048, 64, 4
+    sizes = {"tokens": tokens, "hidden": 320, "inner": 2880, "experts": experts, "k": k}
     case = make("cuda", torch.bfloat16, **sizes, activation=interleaved, bias=True)
-    case.index = (torch.randn(2048, 32, device="cuda") + 2 * torch.randn(32, device="cuda")).topk(4).indices
-    return case.quantize("nvfp4").adapt().freeze("up_bias", "down_bias")
+    case = case.quantize("nvfp4").adapt().freeze("up_bias", "down_bias")
+    torch.manual_seed(distributed.get_rank())
+    for _ in range(60):
+        scores = torch.randn(tokens, experts, device="cuda") + 2 * torch.randn(experts, device="cuda")
+        case.index = scores.topk(k).indices
+        yield case
 
 
-def count_differing_runs(make_case, runs):
-    case = make_case()
-    first, differing = case.run(), torch.zeros((), dtype=torch.int64, device="cuda")
-    distributed.barrier()
-    for _ in range(runs):
-        differing += torch.stack([(value != first[name]).any() for name, value in case.run().items()]).any()
+def count_differing_runs(make_cases):
+    differing = torch.zeros((), dtype=torch.int64, device="cuda")
+    for case in make_cases():
+        first = case.run()
+        distributed.barrier()
+        for _ in range(REPEATS):
+            differing += torch.stack([(value != first[name]).any() for name, value in case.run().items()]).any()
     return differing.item()
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("make_case", "runs"), [(gathering_experts, 200), (decoding_experts, 600)])
-def test_processes_that_share_a_gpu_repeat_their_results(make_case, runs):
-    assert run_ranks(PROCESSES, count_differing_runs, make_case, runs, device="cuda") == [0] * PROCESSES
+@pytest.mark.parametrize("make_cases", [gathering_experts, decoding_experts])
+def test_processes_that_share_a_gpu_repeat_their_results(make_cases):
+    assert run_ranks(PROCESSES, count_differing_runs, make_cases, device="cuda") == [0] * PROCESSES
