@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_moe.kernels.runtime.routine import conformed
 from hf_moe.prepare.compiling.block_graphs import BlockGraphs
 from hf_moe.prepare.compiling.inputs import Roles, at, with_values
 from hf_moe.prepare.compiling.recomputation import LaunchedPasses, Passes
@@ -27,7 +28,7 @@ class Checkpointed:
 
     def __init__(self, function: Callable[..., Sequence[Any]], roles: Roles, backward_reads_experts: bool) -> None:
         self._function, self._roles = function, roles
-        self._launched = LaunchedPasses(function, backward_reads_experts)
+        self._launched = LaunchedPasses(function, roles.differentiable, backward_reads_experts)
         self.graphs = BlockGraphs(self._launched, roles)
 
     def plain(self, *inputs: Any) -> Sequence[Any]:
@@ -56,10 +57,11 @@ class _Recompute(torch.autograd.Function):
     ) -> tuple[Any, ...]:
         ctx.passes, ctx.roles, ctx.substitutes = passes, roles, substitutes
         ctx.set_materialize_grads(False)
-        # Activations go through `save_for_backward`, where hooks can offload them.
+        # Activations go through `save_for_backward`, where hooks can offload them, and may change their layouts.
         activations = at(inputs, roles.activations)
         ctx.save_for_backward(*activations)
         ctx.identities = [*map(id, activations)]
+        ctx.layouts = [(tensor.dtype, tensor.stride()) for tensor in activations]
         ctx.other_inputs = with_values(inputs, roles.activations, [None] * len(activations))
         ctx.random_state = _generator(roles.device).get_state()
         outputs, ctx.differentiable = passes.forward(inputs)
@@ -72,11 +74,8 @@ class _Recompute(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise RuntimeError("A compiled block has no second derivative. For create_graph=True, use compile=False.")
         roles = ctx.roles
-        activations = [
-            ctx.substitutes[identity].to(saved).contiguous() if identity in ctx.substitutes else saved
-            for identity, saved in zip(ctx.identities, ctx.saved_tensors, strict=True)
-        ]
-        inputs = with_values(ctx.other_inputs, roles.activations, activations)
+        activations = [*map(ctx.substitutes.get, ctx.identities, ctx.saved_tensors)]
+        inputs = with_values(ctx.other_inputs, roles.activations, conformed(activations, ctx.layouts))
         given = [d for d, wanted in zip(d_outputs, ctx.differentiable, strict=True) if wanted]
         with _drawing_from(_generator(roles.device), ctx.random_state):
             return None, None, None, None, *ctx.passes.backward(inputs, given)

@@ -1,13 +1,16 @@
 """A compiled block's two passes under checkpointing, as functions of its flat inputs."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
+from hf_moe.compat.autograd import saved_tensors_are_hooked
 from hf_moe.kernels.ops.recomputation import Results, wanting
-from hf_moe.prepare.compiling.inputs import is_differentiable
+from hf_moe.prepare.compiling.inputs import Places, at, is_differentiable, with_values
 
 
 class Passes(Protocol):
@@ -21,10 +24,13 @@ class Passes(Protocol):
 
 
 class LaunchedPasses:
-    """`Passes` whose kernels the host launches one by one."""
+    """`Passes` whose kernels the host launches one by one. Gradients are taken for the `differentiable` inputs."""
 
-    def __init__(self, function: Callable[..., Sequence[Any]], backward_reads_experts: bool) -> None:
-        self._function, self._backward_reads_experts = function, backward_reads_experts
+    def __init__(
+        self, function: Callable[..., Sequence[Any]], differentiable: Places, backward_reads_experts: bool
+    ) -> None:
+        self._function, self._differentiable = function, differentiable
+        self._backward_reads_experts = backward_reads_experts
 
     def forward(self, inputs: Sequence[Any]) -> tuple[list[Any], list[bool]]:
         with wanting(Results.OUTPUT):
@@ -33,11 +39,17 @@ class LaunchedPasses:
 
     def backward(self, inputs: Sequence[Any], d_outputs: Sequence[Tensor | None]) -> Sequence[Tensor]:
         with wanting(Results.ALL if self._backward_reads_experts else Results.INTERMEDIATES):
-            leaves, outputs = ([*filter(is_differentiable, values)] for values in self._run(inputs))
+            leaves, results = self._run(inputs)
+        outputs = [*filter(is_differentiable, results)]
         given = [torch.zeros_like(output) if d is None else d for output, d in zip(outputs, d_outputs, strict=True)]
         return torch.autograd.grad(outputs, leaves, given, materialize_grads=True)
 
-    def _run(self, inputs: Sequence[Any]) -> tuple[list[Any], Sequence[Any]]:
-        leaves = [value.detach().requires_grad_() if is_differentiable(value) else value for value in inputs]
-        with torch.enable_grad():
-            return leaves, self._function(*leaves)
+    def _run(self, inputs: Sequence[Any]) -> tuple[list[Tensor], Sequence[Any]]:
+        leaves = [tensor.detach().requires_grad_() for tensor in at(inputs, self._differentiable)]
+        with torch.enable_grad(), _saving_as_is():
+            return leaves, self._function(*with_values(inputs, self._differentiable, leaves))
+
+
+def _saving_as_is() -> AbstractContextManager[None]:
+    """Keep a caller's hooks from what the block saves, which is not worth offloading and must keep its strides."""
+    return saved_tensors_hooks(Tensor.detach, lambda tensor: tensor) if saved_tensors_are_hooked() else nullcontext()

@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 import torch
 from torch._dynamo.utils import counters
+from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 from hf_moe import find_moe, prepare_moe, quantize_experts, use_kernels
@@ -114,7 +115,7 @@ def test_all_blocks_share_one_graph(device, name, checkpointing, short, monkeypa
 def test_blocks_under_hooks_for_saved_tensors_are_not_checkpointed_unasked():
     compiled, plain = pair("gpt2", "cuda", checkpointing=False)
     for _ in range(3):
-        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor):
+        with saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor):
             assert_near(results(compiled), results(plain), 1e-4)
     assert not any(is_graphed(function) for function in compilations(compiled))
 
@@ -299,15 +300,26 @@ def test_experts_that_wait_for_the_gpu_train_without_graphs():
     assert not any(map(is_graphed, compilations(compiled)))
 
 
-@pytest.mark.parametrize("hooks_copy", [False, True])
+def transposed_in_memory(tensor):
+    return tensor.mT.contiguous().mT if tensor.ndim > 1 else tensor
+
+
+SAVED_TENSOR_HOOKS = {
+    "none": nullcontext,
+    "copying": partial(save_on_cpu, pin_memory=True),
+    "transposing": partial(saved_tensors_hooks, transposed_in_memory, lambda same: same),
+}
+
+
+@pytest.mark.parametrize("hooks", SAVED_TENSOR_HOOKS)
 @pytest.mark.parametrize("name", ["mixtral", "gpt2"])
-def test_a_recomputation_repeats_the_first_choices(device, name, hooks_copy):
-    """The routers change their minds between the passes. Hooks such as `save_on_cpu` copy what a block is given."""
+def test_a_recomputation_repeats_the_first_choices(device, name, hooks):
+    """The routers change their minds between the passes."""
     ids = torch.randint(2, 64, (2, 16), device=device)
 
-    def gradients(model):
+    def gradients(model, saving):
         model.zero_grad()
-        with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda copy: copy) if hooks_copy else nullcontext():
+        with saving():
             loss = model(input_ids=ids, labels=ids).loss
         for site in find_moe(model):
             site.router.weight.data.neg_()
@@ -316,7 +328,17 @@ def test_a_recomputation_repeats_the_first_choices(device, name, hooks_copy):
 
     compiled, plain = pair(name, device)
     for _ in range(3):
-        assert_near(gradients(compiled), gradients(plain), 1e-4)
+        assert_near(gradients(compiled, SAVED_TENSOR_HOOKS[hooks]), gradients(plain, nullcontext), 1e-4)
+
+
+def test_hooks_for_saved_tensors_get_only_the_inputs_of_a_checkpointed_block(device):
+    compiled, _ = pair("gpt2", device)
+    ids, saved = torch.randint(2, 64, (2, 16), device=device), []
+    experts = find_moe(compiled)[0].experts
+    with saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda same: same):
+        compiled(input_ids=ids, labels=ids)
+    addresses = {tensor.data_ptr() for tensor in saved}
+    assert addresses and addresses.isdisjoint(weight.data_ptr() for weight in experts.parameters())
 
 
 def test_a_recomputation_chooses_on_the_device_of_its_block():
