@@ -1,6 +1,6 @@
-"""Sparing the host the walks over a model's modules that the Trainer repeats at every update.
+"""Sparing the host what the Trainer repeats at every update, while the GPU waits.
 
-A large MoE with adapters has thousands of modules, and each walk takes milliseconds during which the GPU waits.
+That is mostly walks over the model's modules. A large MoE with adapters has thousands, so each walk takes milliseconds.
 """
 
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from transformers import Trainer, TrainerCallback
 from hf_moe.compat.trainer import replaced
 
 
-class FewerWalks(Trainer):
+class LessOverhead(Trainer):
     """A mixin for any Trainer, for a run in which nothing else changes the model's modules or their mode."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -26,7 +26,8 @@ class FewerWalks(Trainer):
     def train(self, *arguments: Any, **options: Any) -> Any:
         if not (self.is_fsdp_enabled or self.is_deepspeed_enabled):  # These exchange the parameters as they go.
             self.add_callback(_ListParametersOnce(self._while_training))
-        with self._while_training:
+        # Autograd would hand each backward pass to a thread for the GPU, which gains nothing with one GPU a process.
+        with self._while_training, torch.autograd.set_multithreading_enabled(self.args.n_gpu > 1):
             return super().train(*arguments, **options)
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:

@@ -34,7 +34,7 @@ from hf_moe.train.output.checkpoints import STATE_FILE
 from hf_moe.train.output.resuming import intact_checkpoint
 from hf_moe.train.output.saving import rehearse, saved_shapes, write_model
 from hf_moe.train.output.shards import prepare_to_resume
-from hf_moe.train.overhead import FewerWalks
+from hf_moe.train.overhead import LessOverhead
 from hf_moe.train.passes import JoinedPasses
 from hf_moe.train.pictures import save_processor
 from hf_moe.train.plan import Plan, make_plan
@@ -109,7 +109,7 @@ def build_trainer(plan: Plan) -> SafeRun:
     callbacks = [LoadBalancingCallback()]
     if plan.run.router_learning_rate is not None:
         callbacks.append(RouterLearningRate(plan.run.router_learning_rate))
-    mixins: list[type] = [AttachesItself, task.joined_passes or JoinedPasses, Throughput, SafeRun, FewerWalks]
+    mixins: list[type] = [AttachesItself, task.joined_passes or JoinedPasses, Throughput, SafeRun, LessOverhead]
     trainer_class = type("RunTrainer", (*mixins, task.trainer), {})
     with keeping_adapters(model) if plan.sharding else nullcontext():
         return trainer_class(
