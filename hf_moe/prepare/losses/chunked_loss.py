@@ -24,7 +24,7 @@ LEAST_CHUNK = 2**24
 CHUNKS = 8
 """A chunk may hold one in this many of the batch's positions, up to `LARGEST_CHUNK` logits."""
 LARGEST_CHUNK = 2**29
-LENGTHS = 8
+LENGTHS = 4
 """A chunk's length is a multiple of a unit, of which the longest chunk holds at least this many. So few lengths occur,
 which matters because cuBLAS may take milliseconds to plan a product of a new size."""
 LEAST_ROWS = 8

@@ -95,7 +95,7 @@ def test_chunks_have_few_lengths_whatever_the_number_of_labels(reduction, monkey
     for labelled in [*range(1, 297, 7), 301]:
         target = torch.randint(VOCABULARY, (301,)).where(torch.randperm(301) < labelled, -100)
         assert_near(step(ours, target), step(stock, target), 1e-5)
-    assert set(products) == {*range(8, 70, 8), 61}  # The last has no position left to be filled up with.
+    assert set(products) == {*range(16, 70, 16), 61}  # The last has no position left to be filled up with.
 
 
 def test_the_loss_and_its_scaling_compile_once_each_for_any_number_of_labels(device, monkeypatch):
