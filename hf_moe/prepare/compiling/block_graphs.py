@@ -219,7 +219,8 @@ class _GraphedPasses:
         self._backward = graph(lambda: launched.backward(in_slots, self._d_outputs))
 
     def forward(self, inputs: Sequence[Any]) -> tuple[list[Any], list[bool]]:
-        self._copy_for_forward.run(self._slots, at(inputs, self._copied))  # Their layouts have chosen these graphs.
+        # These graphs were looked up by the inputs' layouts, so the copy need not check them.
+        self._copy_for_forward.run(self._slots, at(inputs, self._copied))
         return self._forward(at(inputs, self._in_place)), self._differentiable
 
     def backward(self, inputs: Sequence[Any], d_outputs: Sequence[Tensor | None]) -> Sequence[Tensor]:

@@ -118,7 +118,7 @@ class CompiledBlocks(Blocks):
         if not self._sizes_vary:
             return
         for tensor in _tensors_in((call.mask, choices, call.args, call.forward.keywords)):
-            if is_marked_to_vary(tensor):  # Most are the same for all the blocks of a pass.
+            if is_marked_to_vary(tensor):  # The blocks of a pass share most of their inputs.
                 continue
             # A width may equal the number of tokens by chance, and is the last axis of floating-point tensors.
             shape = tensor.shape[:-1] if tensor.is_floating_point() and tensor.ndim < 4 else tensor.shape

@@ -16,7 +16,8 @@ from hf_moe.prepare.compiling.inputs import Roles, at, with_values
 from hf_moe.prepare.compiling.recomputation import LaunchedPasses, Passes
 
 Substitutes = dict[int, Tensor]
-"""What a recomputation gets in place of some inputs, by the `id` of those. The caller fills it in after the call."""
+"""Maps the `id` of an input to the tensor that the recomputation gets in its place, such as the experts that the first
+pass chose. The caller fills it in once that pass has returned."""
 
 
 class Checkpointed:
@@ -49,7 +50,11 @@ class Checkpointed:
 
 
 class _Recompute(torch.autograd.Function):
-    """Autograd is shown only the differentiable inputs, as the last arguments, since each costs the host time."""
+    """Runs a block's forward pass, and keeps only its inputs, from which the backward pass runs it again.
+
+    Each tensor argument costs the host time. So `inputs` is one sequence, and only the differentiable inputs follow it
+    as arguments of their own, for autograd to see.
+    """
 
     @staticmethod
     def forward(

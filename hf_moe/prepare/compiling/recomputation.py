@@ -51,5 +51,8 @@ class LaunchedPasses:
 
 
 def _saving_as_is() -> AbstractContextManager[None]:
-    """Keep a caller's hooks from what the block saves, which is not worth offloading and must keep its strides."""
+    """Return a context in which a caller's hooks for saved tensors do not apply.
+
+    What a block saves lasts only for one call, so it is not worth offloading. Compiled code also relies on its strides.
+    """
     return saved_tensors_hooks(Tensor.detach, lambda tensor: tensor) if saved_tensors_are_hooked() else nullcontext()

@@ -25,8 +25,8 @@ CHUNKS = 8
 """A chunk may hold one in this many of the batch's positions, up to `LARGEST_CHUNK` logits."""
 LARGEST_CHUNK = 2**29
 LENGTHS = 4
-"""A chunk's length is a multiple of a unit, of which the longest chunk holds at least this many. So few lengths occur,
-which matters because cuBLAS may take milliseconds to plan a product of a new size."""
+"""cuBLAS may take milliseconds to plan a product of a new size, so chunks should have few different lengths. Their
+lengths are multiples of a power of two that fits at least this many times into the longest chunk allowed."""
 LEAST_ROWS = 8
 """Unlabelled positions fill a chunk up to this length, because torch.compile treats lengths 0 and 1 specially."""
 

@@ -32,7 +32,7 @@ class BlockCall(NamedTuple):
     mask: Tensor | None
     """(T,), False for padding."""
     blanks: dict[Hashable, Tensor | None]
-    """The choices that force nothing, which all the calls of one pass share. It starts empty."""
+    """A cache of blanks, which are ids (T, k) of -1 that force no choice. All the calls of one pass share it."""
     forced: Choices = ()
     """The experts that a replay gives the `sites`. It is empty if nothing is replayed."""
 
@@ -52,7 +52,10 @@ class BlockCall(NamedTuple):
         return tuple(choices)
 
     def _blank(self, place: int) -> Tensor | None:
-        """Return the blank for one of the `sites`. Each has its own, or torch.compile would make one input of them."""
+        """Return the blank for the site at this `place` in the block.
+
+        Two sites of one block never share a blank, since torch.compile would merge them into one input.
+        """
         site, tokens = self.sites[place], self.hidden.shape[:2].numel()
         device = self._device_of(site)
         if (kind := (place, tokens, site.forced_k, device)) not in self.blanks:
