@@ -10,6 +10,9 @@ from tests.ranks import run_ranks
 
 PROCESSES = 4
 REPEATS = 25
+ROUNDS_OF_GATHERING = 8
+"""The processes wait for each other before each round, so that their runs keep overlapping."""
+ROUTINGS = 60
 
 
 def gathering_experts():
@@ -18,7 +21,7 @@ def gathering_experts():
         GENERATIONS[name] = generation._replace(gathers_x=lambda *_: True, gathers_dy=lambda *_: True)
     hidden = 128 if distributed.get_rank() % 2 else 584
     case = make("cuda", torch.bfloat16, tokens=12345, hidden=hidden, inner=1096, experts=5, gated=False, bias=True)
-    return [case] * 8
+    return [case] * ROUNDS_OF_GATHERING
 
 
 def decoding_experts():
@@ -28,7 +31,7 @@ def decoding_experts():
     case = make("cuda", torch.bfloat16, **sizes, activation=interleaved, bias=True)
     case = case.quantize("nvfp4").adapt().freeze("up_bias", "down_bias")
     torch.manual_seed(distributed.get_rank())
-    for _ in range(60):
+    for _ in range(ROUTINGS):
         scores = torch.randn(tokens, experts, device="cuda") + 2 * torch.randn(experts, device="cuda")
         case.index = scores.topk(k).indices
         yield case
