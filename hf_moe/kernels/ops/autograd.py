@@ -6,7 +6,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from hf_moe.kernels.runtime.routine import conformed
+from hf_moe.kernels.runtime.layouts import conformed, layouts_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -38,7 +38,7 @@ def save(ctx: Any, *tensors: Tensor | None) -> None:
     """Save tensors for `begin_backward`."""
     ctx.save_for_backward(*tensors)
     if not torch.compiler.is_compiling():
-        ctx.layouts = [None if tensor is None else (tensor.dtype, tensor.stride()) for tensor in tensors]
+        ctx.layouts = layouts_of(tensors)
 
 
 def begin_backward(ctx: Any) -> list[Any]:

@@ -8,15 +8,15 @@ from hf_moe.compat.compiler import unobserved
 from hf_moe.kernels.backend import backend_for
 from hf_moe.kernels.cuda import copies
 from hf_moe.kernels.runtime import driver
+from hf_moe.kernels.runtime.layouts import conformed, layouts_of
 from hf_moe.kernels.runtime.program import Program
-from hf_moe.kernels.runtime.routine import conformed
 
 
 class Copier:
     """Copies into tensors that have the layouts of those that it is made `like`. Autograd sees nothing of it."""
 
     def __init__(self, like: Sequence[Tensor]) -> None:
-        self._layouts = [(tensor.dtype, tensor.stride()) for tensor in like]
+        self._layouts = layouts_of(like)
         self._program = None
         if len({tensor.device for tensor in like}) == 1 and backend_for(like[0]) != "torch":
             sizes = [_memory(tensor).nbytes for tensor in like]

@@ -18,6 +18,7 @@ from hf_moe.compat.compiler import allocator, unobserved
 from hf_moe.kernels.runtime import driver
 from hf_moe.kernels.runtime.interception import Interceptor
 from hf_moe.kernels.runtime.launch import Buffer, Launches, Scratch
+from hf_moe.kernels.runtime.layouts import conformed, laid_out, layouts_of
 from hf_moe.kernels.runtime.params import Pointer
 from hf_moe.kernels.runtime.program import Program
 
@@ -69,7 +70,7 @@ class Routine:
         buffers = [as_buffers(argument, inputs) for argument in arguments]
         buffers += [as_buffers(result, outputs) for result in results]
         self._program = Program(scratch.gpu, launcher(*buffers))
-        self._layouts = [(example.dtype, example.stride()) for example in inputs]
+        self._layouts = layouts_of(inputs)
         workspace = torch.empty(scratch.end.offset, dtype=torch.uint8, device="meta")
         self._allocate_results, self._allocate_workspace = allocator(outputs, device), allocator([workspace], device)
 
@@ -79,7 +80,7 @@ class Routine:
 
     def conforms(self, tensors: Sequence[Tensor]) -> bool:
         with unobserved():
-            return [(tensor.dtype, tensor.stride()) for tensor in tensors] == self._layouts
+            return layouts_of(tensors) == self._layouts
 
     def conform(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Return `tensors`, with a copy in place of each whose dtype or strides differ from its example's."""
@@ -113,23 +114,6 @@ def submit(launcher: Callable[..., Launches], *arguments: Any) -> None:
     cached(name, tensors, lambda: Routine(first.device, launcher, arguments)).run(tensors)
 
 
-def conformed(tensors: Sequence[Tensor | None], layouts: Sequence[Any]) -> list[Any]:
-    """Return `tensors`, with a copy in place of each that lacks its layout, which is a dtype and strides."""
-    with unobserved():
-        return [
-            tensor if tensor is None or (tensor.dtype, tensor.stride()) == layout else _laid_out(tensor, *layout)
-            for tensor, layout in zip(tensors, layouts, strict=True)
-        ]
-
-
-def _laid_out(tensor: Tensor, dtype: torch.dtype, strides: tuple[int, ...]) -> Tensor:
-    """Return a copy with this dtype and these strides, of which some may be 0."""
-    copy = tensor.new_empty_strided(tensor.shape, strides, dtype=dtype)
-    distinct = tuple(slice(None if stride else 1) for stride in strides)
-    copy[distinct] = tensor.detach()[distinct]
-    return copy
-
-
 def _addressable(tensor: Tensor) -> Tensor:
     """Return `tensor`, or an aligned copy. A view can start anywhere, but kernels move 16 bytes at a time."""
     if tensor.numel() and not tensor.data_ptr():
@@ -139,5 +123,5 @@ def _addressable(tensor: Tensor) -> Tensor:
         )
     read_singly = tensor.dtype in (torch.int32, torch.int64, torch.bool)  # indexes, masks and float32 scales
     if tensor.data_ptr() % 16 and not read_singly:
-        return _laid_out(tensor, tensor.dtype, tensor.stride())
+        return laid_out(tensor, tensor.dtype, tensor.stride())
     return tensor

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_moe.kernels.runtime.routine import conformed
+from hf_moe.kernels.runtime.layouts import conformed, layouts_of
 from hf_moe.prepare.compiling.block_graphs import BlockGraphs
 from hf_moe.prepare.compiling.inputs import Roles, at, with_values
 from hf_moe.prepare.compiling.recomputation import LaunchedPasses, Passes
@@ -66,7 +66,7 @@ class _Recompute(torch.autograd.Function):
         activations = at(inputs, roles.activations)
         ctx.save_for_backward(*activations)
         ctx.identities = [*map(id, activations)]
-        ctx.layouts = [(tensor.dtype, tensor.stride()) for tensor in activations]
+        ctx.layouts = layouts_of(activations)
         ctx.other_inputs = with_values(inputs, roles.activations, [None] * len(activations))
         ctx.random_state = _generator(roles.device).get_state()
         outputs, ctx.differentiable = passes.forward(inputs)
