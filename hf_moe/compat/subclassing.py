@@ -4,6 +4,7 @@ These names hold from Transformers 5.17 to 5.27, and from torch 2.11 to 2.13.
 """
 
 import copy
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from torch import distributed, nn
@@ -69,6 +70,22 @@ def become(module: nn.Module, cls: type[nn.Module]) -> None:
 def child_or_none(module: nn.Module, name: str) -> nn.Module | None:
     """Return the submodule `name`, if there is one. `getattr` is slow when there is not."""
     return module._modules.get(name)
+
+
+def are_settled_in(mode: bool, modules: Iterable[nn.Module]) -> bool:
+    """Return whether `train(mode)` would do nothing to these `modules`, in a tenth of the time that it takes.
+
+    That is so if they and all modules inside them are in that mode, and none has a `train` of its own.
+    """
+    pending: list[nn.Module | None] = [*modules]
+    for module in pending:
+        if module is None:
+            continue
+        state = vars(module)
+        if state.get("training") is not mode or "train" in state or type(module).train is not nn.Module.train:
+            return False
+        pending += state["_modules"].values()
+    return True
 
 
 def with_children(module: nn.Module, children: dict[str, Any]) -> nn.Module:

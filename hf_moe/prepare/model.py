@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 
 from hf_moe.compat.models import switch_experts
 from hf_moe.config import check_number
+from hf_moe.prepare.block_list import use_block_lists
 from hf_moe.prepare.compiling import is_compiled, set_compiled
 from hf_moe.prepare.experts import trace_activation
 from hf_moe.prepare.losses.head import use_lazy_logits
@@ -56,6 +57,7 @@ def prepare_moe(
     watch_model(model)
     observer = observe(model, "prepare_moe")
     inner: Any = base_model_of(model)
+    use_block_lists(inner)
     use_fast_mixers(inner)
     use_unpadding(model, drop_padding)
 
