@@ -134,7 +134,7 @@ class _Unpadder:
             return None
 
         shape = tokens.shape[:2]
-        is_real = torch.ones(shape, dtype=torch.bool) if mask is None else mask.cpu().bool()
+        is_real = torch.ones(shape, dtype=torch.bool, device="cpu") if mask is None else mask.cpu().bool()
         opens = is_real & ~functional.pad(is_real, (1, -1))
         if opens.sum(1).max() != 1:  # Closing a gap in an example would shift a sliding window or a convolution.
             return None

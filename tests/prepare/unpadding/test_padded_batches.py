@@ -61,6 +61,16 @@ def embedded_shapes(model):
         yield shapes
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("inputs", [["input_ids", "labels"], ["input_ids", "labels", "attention_mask"]])
+def test_a_row_is_laid_out_on_the_host_whatever_the_default_device(inputs):
+    model = prepare_moe(stock_model("gpt_oss")).cuda()
+    batch = {name: value for name, value in batch_with("right", "cuda").items() if name in inputs}
+    expected = loss_and_gradients(model, batch)
+    with torch.device("cuda"):
+        assert_same(loss_and_gradients(model, batch), expected)
+
+
 @pytest.mark.parametrize("name", slow_but(served_types(), *ALWAYS_SERVED))
 def test_a_stock_model_learns_the_same(name):
     stock = stock_model(name)
