@@ -164,11 +164,13 @@ template <class Key> inline int last_at_most(int value, int count, Key key) {
   return low;
 }
 
-// The range of an expert's rows. Offsets can come from the caller, so they are clamped to the matrix.
+// The range of an expert's rows. Offsets can come from the caller, so they are clamped to the matrix. A dense layer has
+// no offsets, and is one expert that takes all the rows.
 struct Span {
   int begin, end;
 
   static Span of(const int* offsets, int expert, int rows) {
+    if (!offsets) return {0, rows};
     const int begin = min(max(offsets[expert], 0), rows);
     return {begin, min(max(offsets[expert + 1], begin), rows)};
   }

@@ -4,7 +4,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 from hf_moe.kernels.cuda import routing as launchers
-from hf_moe.kernels.ops import copies, ffn, grouped, permute, routing
+from hf_moe.kernels.ops import copies, ffn, grouped, lora_linear, permute, routing
 from hf_moe.kernels.runtime import driver, routine
 
 
@@ -43,6 +43,7 @@ def dry_run(backend, shared_bytes=227 * 1024):
         mock.patch.object(copies, "backend_for", lambda _: backend),
         mock.patch.object(ffn, "backend_for", lambda _: backend),
         mock.patch.object(grouped, "backend_for", lambda _: backend),
+        mock.patch.object(lora_linear, "backend_for", lambda _: backend),
         mock.patch.object(permute, "backend_for", lambda _: backend),
         mock.patch.object(routing, "backend_for", lambda _: backend),
     ):

@@ -186,5 +186,13 @@ def grouped_weight_gradient(x: Buffer, y: Buffer, offsets: Buffer, out: Buffer, 
     return _over(offsets, x, generation).weight_gradient(x, y, out, flipped=False)
 
 
+def dense_linear(
+    x: Buffer, weight: Buffer, bias: Buffer | None, narrow: Buffer, factor: Buffer, out: Buffer, generation: str
+) -> Launches:
+    """Apply one `weight` (1, out, in) to every row, and add `narrow` times `factor` within the same sums."""
+    gemms = Gemms(GENERATIONS[generation], PlanAddresses(len(x), num_experts=1, offsets=None))
+    return gemms.linear(x, Weight.of(weight), out, bias, Lora(narrow, factor))
+
+
 def _over(offsets: Buffer, rows: Buffer, generation: str) -> Gemms:
     return Gemms(GENERATIONS[generation], PlanAddresses(len(rows), len(offsets) - 1, offsets.address))

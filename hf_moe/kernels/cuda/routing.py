@@ -20,11 +20,12 @@ class PlanAddresses(NamedTuple):
     """The addresses of the arrays in a flat plan of `size` rows.
 
     Beside `Plan`'s `offsets` and `rows`, they are each row's routing weight and token, and the experts sorted by load.
+    The plan of a dense layer has one expert, and no arrays.
     """
 
     size: int
     num_experts: int
-    offsets: Pointer
+    offsets: Pointer | None
     weights: Pointer | None = None
     rows: Pointer | None = None
     tokens: Pointer | None = None

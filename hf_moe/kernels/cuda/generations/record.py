@@ -45,3 +45,5 @@ class Generation(NamedTuple):
     Otherwise the weights are first dequantized into memory."""
     sums_bias: Callable[[int], bool]
     """Whether the GEMM that computes the up-projection's gradient also computes its bias's, given the hidden size."""
+    runs_dense_lora: Callable[[int], bool]
+    """Whether a dense layer with LoRA should take this GEMM rather than cuBLAS, given the width of its result."""

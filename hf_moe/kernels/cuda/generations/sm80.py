@@ -27,4 +27,5 @@ SM80 = Generation(
     gathers_dy=lambda wide, hidden: True,
     decodes=lambda rows, num_experts: False,
     sums_bias=lambda hidden: False,
+    runs_dense_lora=lambda width: False,
 )

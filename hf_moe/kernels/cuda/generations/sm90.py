@@ -66,4 +66,5 @@ SM90 = Generation(
     gathers_dy=_gathers_dy,
     decodes=lambda rows, num_experts: rows <= 384 * num_experts,  # with more, many tiles would decode the same weights
     sums_bias=_sums_bias,
+    runs_dense_lora=lambda width: width >= 2048,  # narrower results have too few tiles to fill the GPU
 )

@@ -1,17 +1,14 @@
-"""Makes one operator of a frozen linear layer with LoRA, in which the frozen product is added to LoRA's.
-
-The compiler would write both products, and read them again for their sum. The frozen one is bound by arithmetic, so
-reading LoRA's result costs it next to nothing. The gradient of the input is the same sum with the matrices transposed.
-"""
+"""Finds the frozen linear layers with LoRA in a block's graph, and makes each of them one call of `lora_linear`."""
 
 import operator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 from torch.nn import functional
 
 from hf_moe.compat.compiler import example_of, is_number
+from hf_moe.kernels.ops.lora_linear import lora_linear
 from hf_moe.prepare.compiling.rewrites.linear_calls import LinearCall, linear_call
 
 _READ_ONLY = {"item", "to", operator.mul, functional.linear, torch.constant_pad_nd}
@@ -66,40 +63,10 @@ def _fuse(layer: _Layer) -> None:
     graph, dtype = total.graph, example_of(total).dtype  # Under autocast the operands may have another dtype.
     with graph.inserting_before(total):
         scaled_b = graph.call_function(operator.mul, (b.weight, scaled.args[1]))
-        operands = frozen.x, frozen.weight, frozen.bias, a.weight, scaled_b
+        second = graph.call_method("contiguous", (graph.call_method("t", (scaled_b,)),))
+        operands = frozen.x, frozen.weight, frozen.bias, a.weight, second
         cast = tuple(operand and graph.call_method("to", (operand, dtype)) for operand in operands)
-        results = graph.call_function(torch.ops.hf_moe.lora_linear.default, cast)
+        results = graph.call_function(lora_linear, cast)
         total.replace_all_uses_with(graph.call_function(operator.getitem, (results, 0)), propagate_meta=True)
     for node in (total, scaled, b.node, a.node, frozen.node):
         graph.erase_node(node)
-
-
-@torch.library.custom_op("hf_moe::lora_linear", mutates_args=(), tags=[torch.Tag.flexible_layout])
-def _lora_linear(x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the layer's output, and the product of `x` and `a` that lies on the way to it."""
-    narrow = functional.linear(rows := _rows(x), a)
-    y = functional.linear(narrow, b, bias).addmm_(rows, weight.T)
-    return y.view(*x.shape[:-1], len(weight)), narrow
-
-
-def _shapes(x: Tensor, weight: Tensor, _bias: Tensor | None, a: Tensor, _b: Tensor) -> tuple[Tensor, Tensor]:
-    return x.new_empty((*x.shape[:-1], weight.shape[0])), x.new_empty((_rows(x).shape[0], a.shape[0]))
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    (x, weight, _, a, b), (_, narrow) = inputs, output
-    ctx.save_for_backward(x, weight, a, b, narrow)
-
-
-def _gradients(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    x, weight, a, b, narrow = ctx.saved_tensors
-    dx, d_narrow = _lora_linear(dy, weight.T, None, b.T, a.T) if ctx.needs_input_grad[0] else (None, _rows(dy) @ b)
-    return dx, None, None, d_narrow.T @ _rows(x), _rows(dy).T @ narrow
-
-
-def _rows(tensor: Tensor) -> Tensor:
-    return tensor.reshape(-1, tensor.shape[-1])
-
-
-_lora_linear.register_fake(_shapes)
-_lora_linear.register_autograd(_gradients, setup_context=_save)
