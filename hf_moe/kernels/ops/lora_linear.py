@@ -61,7 +61,8 @@ def _gradients(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         dx, d_narrow = lora_linear(dy, weight.T, None, second, first)
     else:
         dx, d_narrow = None, functional.linear(_rows(dy), second)
-    return dx, None, None, d_narrow.T @ _rows(x), narrow.T @ _rows(dy)
+    d_second = (_rows(dy).T @ narrow).T  # It then lies in memory as B does, so that autograd need not copy it.
+    return dx, None, None, d_narrow.T @ _rows(x), d_second
 
 
 def _rows(tensor: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from hf_moe.compat.autograd import times_changed
 from hf_moe.kernels.ops.copies import Copier
+from hf_moe.kernels.runtime.layouts import conformed, layouts_of
 from hf_moe.prepare.compiling.graphs import layout, seconds_of, side_stream, slots_like, watch_for_waits
 from hf_moe.prepare.compiling.inputs import Places, Roles, at, with_values
 from hf_moe.prepare.compiling.recomputation import LaunchedPasses, Passes
@@ -224,7 +225,8 @@ class _GraphedPasses:
         return self._forward(at(inputs, self._in_place)), self._differentiable
 
     def backward(self, inputs: Sequence[Any], d_outputs: Sequence[Tensor | None]) -> Sequence[Tensor]:
-        self._copy_for_backward(self._slots + self._d_outputs, [*at(inputs, self._copied), *d_outputs])
+        sources = [*at(inputs, self._copied), *conformed(d_outputs, layouts_of(self._d_outputs))]
+        self._copy_for_backward.run(self._slots + self._d_outputs, sources)
         return self._backward(at(inputs, self._in_place))
 
 

@@ -13,22 +13,28 @@ from tests.kernels.dry_run import dry_run
 FUSED = torch.ops.hf_moe.lora_linear.default
 
 
-def compare(function, trained, tolerance=1e-5):
-    """Compare the results and the gradients with the uncompiled ones. Returns the rewritten graph's operators."""
-    targets = []
+def compiled(function, targets):
+    """Return `function` with its graph rewritten. Its first call adds that graph's operators to `targets`."""
 
     def backend(graph, examples):
         rewrite(graph)
         targets.extend(node.target for node in graph.graph.nodes)
         return torch._dynamo.lookup_backend("aot_eager")(graph, examples)
 
+    torch.compiler.reset()
+    return torch.compile(function, backend=backend, fullgraph=True)
+
+
+def compare(function, trained, tolerance=1e-5):
+    """Compare the results and the gradients with the uncompiled ones. Returns the rewritten graph's operators."""
+
     def results(run):
         output = run()
         gradients = torch.autograd.grad(output.float().sin().sum(), trained)
         return {"output": output.detach()} | dict(enumerate(gradients))
 
-    torch.compiler.reset()
-    assert_near(results(torch.compile(function, backend=backend, fullgraph=True)), results(function), tolerance)
+    targets = []
+    assert_near(results(compiled(function, targets)), results(function), tolerance)
     return targets
 
 
@@ -72,6 +78,14 @@ def test_a_frozen_layer_with_plain_lora_becomes_one_operator(device, name, autoc
             return layer(x.transpose(0, 1), weight, bias, a, b)
 
     assert compare(call, trained, 0.02 if autocast else 1e-5).count(FUSED) == fused
+
+
+@pytest.mark.parametrize("rank", [4, 8])
+def test_the_factors_gradients_need_no_copy_into_their_layouts(device, rank):
+    x, weight, a, b = (torch.randn(shape, device=device) for shape in [(5, 16), (24, 16), (rank, 16), (24, rank)])
+    layer, _ = LAYERS["lora"]
+    output = compiled(layer, [])(x, weight, None, a.requires_grad_(), b.requires_grad_())
+    assert [gradient.stride() for gradient in torch.autograd.grad(output.sum(), [a, b])] == [a.stride(), b.stride()]
 
 
 RANKINGS = {

@@ -17,7 +17,7 @@ from hf_moe.kernels.ops import fused
 from hf_moe.prepare.compiling import block_graphs, blocks, forgo_block_graphs, split_graphs
 from hf_moe.prepare.sites import base_model_of
 from hf_moe.prepare.sites.blocks import BlockCall
-from tests.kernels.cases import assert_near
+from tests.kernels.cases import assert_near, change_hopper
 from tests.kernels.dry_run import dry_run
 from tests.prepare.experts.models import adapt, build, lora_config, results, shake
 
@@ -248,6 +248,7 @@ def test_shared_graphs_that_lose_to_the_host_are_dropped_and_change_no_bit(monke
     ("format", "dtype", "in_place"), [("nf4", "float32", 4), (None, "bfloat16", 2), (None, "float32", 0)]
 )
 def test_shared_graphs_read_frozen_experts_in_place_unless_they_are_cast(format, dtype, in_place, monkeypatch):
+    change_hopper(monkeypatch, runs_dense_lora=lambda _: True)  # Attention's LoRA then takes the experts' GEMM too.
     batches, gradients = [batch_of(*lengths, device="cuda") for lengths in [(9, 5), (50, 40), (60, 30)]], []
     for most_shapes in (0, 64):
         monkeypatch.setattr(block_graphs, "MOST_SHAPES", most_shapes)
