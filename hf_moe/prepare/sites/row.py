@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -59,18 +58,12 @@ def lay_out(is_real: Tensor, opens_example: Tensor, round_up: Callable[[int], in
         round_up: Gives the row's length from the number of real tokens.
         device: Where the batch is.
     """
-    # This is in NumPy because torch would index on all its threads, and on a busy host waking those takes up to 30 ms.
-    kept = np.flatnonzero(is_real.numpy())
-    tokens = np.arange(round_up(len(kept)))
-    source = kept[tokens % len(kept)]
-    opens = opens_example.numpy().ravel()[source] | (tokens >= len(kept))
-    examples, starts = opens.cumsum() - 1, tokens[opens]
-    ends = np.append(starts[1:] - 1, tokens[-1])
-    spans = np.stack([starts[examples], ends[examples]])
-    return Row(
-        batch_shape=is_real.shape,
-        real_tokens=len(kept),
-        source=torch.tensor(source, device=device),
-        spans=torch.tensor(spans, dtype=torch.int32, device=device),
-        examples=torch.tensor(examples, dtype=torch.int32, device=device),
-    )
+    # Unlike `index_select`, plain indexing wakes all of torch's threads, which can take 30 ms on a busy host.
+    kept = is_real.flatten().nonzero()[:, 0]
+    tokens = torch.arange(round_up(len(kept)), device="cpu")
+    source = kept.index_select(0, tokens % len(kept))
+    opens = opens_example.flatten().index_select(0, source) | (tokens >= len(kept))
+    examples, starts = opens.cumsum(0) - 1, opens.nonzero()[:, 0]
+    ends = torch.cat([starts[1:] - 1, tokens[-1:]])
+    spans = torch.stack([starts.index_select(0, examples), ends.index_select(0, examples)])
+    return Row(is_real.shape, len(kept), source.to(device), spans.int().to(device), examples.int().to(device))

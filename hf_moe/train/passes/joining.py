@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
@@ -37,9 +38,10 @@ class Tokens(NamedTuple):
         positions = batch.get("position_ids", torch.arange(ids.shape[1])).expand_as(ids)
         opens = functional.pad(batch.get("seq_idx", torch.zeros_like(ids)).diff() != 0, (1, 0), value=True)
         labels = batch["labels"].where(~opens, IGNORE_INDEX)  # The example before would have to predict them.
-        types = batch.get(TOKEN_TYPES, torch.zeros_like(ids))[is_real]
+        real = partial(torch.masked_select, mask=is_real)  # Plain indexing would wake all of torch's threads.
+        types = real(batch.get(TOKEN_TYPES, torch.zeros_like(ids)))
         pictures = pictures if types.any() else {}  # A picture within the padding goes with it.
-        return cls(ids[is_real], labels[is_real], positions[is_real], opens[is_real], types, pictures)
+        return cls(real(ids), real(labels), real(positions), real(opens), types, pictures)
 
     def count_labels(self) -> int:
         return int((self.labels != IGNORE_INDEX).sum())

@@ -61,6 +61,13 @@ def embedded_shapes(model):
         yield shapes
 
 
+def test_a_padded_batch_has_the_same_gradients_under_torch_func():
+    model, batch = prepare_moe(stock_model("qwen3_moe")), batch_with("right")
+    loss_of = torch.func.grad_and_value(lambda weights: torch.func.functional_call(model, weights, (), batch).loss)
+    gradients, loss = loss_of(dict(model.named_parameters()))
+    assert_same((loss, torch.cat([*map(torch.flatten, gradients.values())])), loss_and_gradients(model, batch))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("inputs", [["input_ids", "labels"], ["input_ids", "labels", "attention_mask"]])
 def test_a_row_is_laid_out_on_the_host_whatever_the_default_device(inputs):
