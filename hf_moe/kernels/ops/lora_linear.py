@@ -40,7 +40,7 @@ def _compute(x: Tensor, weight: Tensor, bias: Tensor | None, first: Tensor, seco
 
 
 def _suits_our_gemm(backend: str, weight: Tensor, second: Tensor) -> bool:
-    """Return whether the experts' GEMM, which adds LoRA's product within its sums, can run this layer and is faster."""
+    """Return whether the experts' GEMM, which adds LoRA's product within its sums, can run this layer and should."""
     if backend == "torch" or weight.dtype not in HALF or any(size % 8 for size in (*weight.shape, len(second))):
         return False
     return GENERATIONS[backend].runs_dense_lora(len(weight))
