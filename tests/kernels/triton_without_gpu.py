@@ -5,6 +5,7 @@ from unittest.mock import patch
 
 import torch
 import triton
+import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime import interpreter
@@ -41,10 +42,18 @@ def compiling_for(capability):
 
 
 def mend_interpreter():
-    """Triton 3.6 calls int() on a loop's bound, an array of one element, which NumPy no longer allows."""
+    """Work around two faults of Triton's interpreter.
+
+    Triton 3.6 calls int() on a loop's bound, an array of one element, which NumPy no longer allows. And a comparison of
+    two scalars is broadcast in their dtype, which Triton 3.9 then refuses as a mask.
+    """
 
     def patch_tensor(tensor, scope, original=interpreter._patch_lang_tensor):
         original(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
-    interpreter._patch_lang_tensor = patch_tensor
+    def broadcast(builder, block_type, scalar, original=interpreter.InterpreterBuilder.create_splat):
+        is_boolean = scalar.data.dtype == bool
+        return original(builder, block_type, interpreter.TensorHandle(scalar.data, tl.int1) if is_boolean else scalar)
+
+    interpreter._patch_lang_tensor, interpreter.InterpreterBuilder.create_splat = patch_tensor, broadcast

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, Mxfp4Config
 
 from hf_moe import quantize_experts
 from tests.helpers import relative_error, slow_but
@@ -50,7 +50,10 @@ def test_transformers_loads_each_quantized_export_that_is_not_refused(tmp_path, 
     except SystemExit as refusal:
         assert "Transformers loads no" in str(refusal) and name not in ("qwen3_moe", "granitemoe", "deepseek_v3")
         return
-    plain, quantized = (AutoModelForCausalLM.from_pretrained(each, dtype=torch.float32) for each in (base, out))
+    # Where Triton is installed, Transformers would ask the Hub for kernels to run gpt-oss in MXFP4.
+    options = {"quantization_config": Mxfp4Config(dequantize=True)} if (name, format) == ("gpt_oss", "mxfp4") else {}
+    plain = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    quantized = AutoModelForCausalLM.from_pretrained(out, dtype=torch.float32, **options)
     for key, weight in plain.state_dict().items():
         rounded = quantized.state_dict()[key]
         assert torch.equal(rounded, weight) or relative_error(rounded, weight) < {"fp8": 0.05, "mxfp4": 0.15}[format], (
