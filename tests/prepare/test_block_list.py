@@ -1,4 +1,4 @@
-"""`train` does to a prepared model what it does to any, and passes over blocks only if it would do nothing to them."""
+"""`train` does to a prepared model what it does to any, and skips its blocks only if it would do nothing to them."""
 
 import pytest
 from torch import nn

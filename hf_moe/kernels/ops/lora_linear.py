@@ -40,7 +40,7 @@ def _compute(x: Tensor, weight: Tensor, bias: Tensor | None, first: Tensor, seco
 
 
 def _suits_our_gemm(backend: str, weight: Tensor, second: Tensor) -> bool:
-    """Return whether the experts' GEMM, which adds LoRA's product within its sums, can run this layer and should."""
+    """Return whether the experts' GEMM can read these operands, and is preferred to cuBLAS for a result this wide."""
     if backend == "torch" or weight.dtype not in HALF or any(size % 8 for size in (*weight.shape, len(second))):
         return False
     return GENERATIONS[backend].runs_dense_lora(len(weight))
@@ -61,7 +61,7 @@ def _gradients(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         dx, d_narrow = lora_linear(dy, weight.T, None, second, first)
     else:
         dx, d_narrow = None, functional.linear(_rows(dy), second)
-    d_second = (_rows(dy).T @ narrow).T  # It then lies in memory as B does, so that autograd need not copy it.
+    d_second = (_rows(dy).T @ narrow).T  # This order gives it B's layout, so that autograd need not copy it.
     return dx, None, None, d_narrow.T @ _rows(x), d_second
 
 

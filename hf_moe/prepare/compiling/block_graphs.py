@@ -225,6 +225,7 @@ class _GraphedPasses:
         return self._forward(at(inputs, self._in_place)), self._differentiable
 
     def backward(self, inputs: Sequence[Any], d_outputs: Sequence[Tensor | None]) -> Sequence[Tensor]:
+        # The caller has restored the inputs' layouts, but autograd may give gradients in any.
         sources = [*at(inputs, self._copied), *conformed(d_outputs, layouts_of(self._d_outputs))]
         self._copy_for_backward.run(self._slots + self._d_outputs, sources)
         return self._backward(at(inputs, self._in_place))

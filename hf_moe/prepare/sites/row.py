@@ -58,7 +58,7 @@ def lay_out(is_real: Tensor, opens_example: Tensor, round_up: Callable[[int], in
         round_up: Gives the row's length from the number of real tokens.
         device: Where the batch is.
     """
-    # Unlike `index_select`, plain indexing wakes all of torch's threads, which can take 30 ms on a busy host.
+    # `index_select` runs on one thread. `tensor[index]` would wake them all, which takes a busy host up to 30 ms.
     kept = is_real.flatten().nonzero()[:, 0]
     tokens = torch.arange(round_up(len(kept)), device="cpu")
     source = kept.index_select(0, tokens % len(kept))
